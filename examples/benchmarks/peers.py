@@ -1,0 +1,34 @@
+"""PyTorch's fused AdamW and flashoptim, where they are installed and a GPU is there."""
+
+import importlib.util
+from collections.abc import Iterator
+from typing import Any
+
+from examples.benchmarks.timing import wall_ms
+from examples.benchmarks.trees import Shapes
+
+
+def time_peers(shapes: Shapes) -> Iterator[tuple[str, float]]:
+    """Each peer's name and wall time."""
+    if not importlib.util.find_spec("torch"):
+        return
+    import torch
+
+    if not torch.cuda.is_available():
+        return
+
+    def wall(dtype: Any, optimizer_type: Any, **options: Any) -> float:
+        def draw(shape: tuple[int, ...]) -> Any:
+            return torch.empty(shape, dtype=dtype, device="cuda").uniform_(-0.03, 0.03)
+
+        params = [torch.nn.Parameter(draw(shape)) for shape in shapes]
+        for param in params:
+            param.grad = draw(param.shape)
+        optimizer = optimizer_type(params, **options)
+        return wall_ms(lambda _: optimizer.step(), None, lambda _: torch.cuda.synchronize())[0]
+
+    yield "torch fused/f32", wall(torch.float32, torch.optim.AdamW, fused=True)
+    if importlib.util.find_spec("flashoptim"):
+        from flashoptim import FlashAdamW
+
+        yield "flashoptim/bf16", wall(torch.bfloat16, FlashAdamW, master_weight_bits=None)

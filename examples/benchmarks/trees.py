@@ -1,0 +1,55 @@
+"""The parameter shapes of the models that the benchmarks time."""
+
+Shapes = list[tuple[int, ...]]
+
+
+def _encoder_layer(width: int) -> Shapes:
+    """Two layer norms, attention and an MLP, all with biases."""
+    dense = [(width, 3 * width), (width, width), (width, 4 * width), (4 * width, width)]
+    return [(width,)] * 4 + [shape for kernel in dense for shape in (kernel, kernel[1:])]
+
+
+def _llama_layer(width: int, kv: int, hidden: int) -> Shapes:
+    attention = [(width, width), (width, kv), (width, kv), (width, width)]
+    return [(width,), *attention, (width,), (width, hidden), (width, hidden), (hidden, width)]
+
+
+def _llama(vocabulary: int, width: int, kv: int, hidden: int, layers: int) -> Shapes:
+    return [(vocabulary, width), *_llama_layer(width, kv, hidden) * layers, (width,)]
+
+
+def _resnet50() -> Shapes:
+    def convolution(size: int, inputs: int, outputs: int) -> Shapes:
+        return [(size, size, inputs, outputs), (outputs,), (outputs,)]
+
+    shapes, inputs = convolution(7, 3, 64), 64
+    for width, blocks in ((64, 3), (128, 4), (256, 6), (512, 3)):
+        shapes += convolution(1, inputs, 4 * width)
+        for _ in range(blocks):
+            shapes += convolution(1, inputs, width) + convolution(3, width, width)
+            shapes += convolution(1, width, 4 * width)
+            inputs = 4 * width
+    return [*shapes, (2048, 1000), (1000,)]
+
+
+def _experts(layers: int = 8, experts: int = 16, width: int = 1024) -> Shapes:
+    expert = [(width, 704), (width, 704), (704, width)]
+    layer = [(width,), (width,), (width, experts), *[(width, width)] * 4, *expert * experts]
+    return [(32000, width), *layer * layers]
+
+
+_VIT_ENDS: Shapes = [(16, 16, 3, 768), (1, 1, 768), (1, 197, 768), (768, 1000), (1000,)]
+
+TREES: dict[str, Shapes] = {
+    "llama1b": _llama(128256, 2048, 512, 8192, 16),
+    "gpt2": [(50257, 768), (1024, 768), *_encoder_layer(768) * 12, (768,), (768,)],
+    "lora": [(4096, 16), (16, 4096)] * 560,
+    "tiny": [(128 * (i % 8 + 1),) for i in range(1000)],
+    "resnet50": _resnet50(),
+    "vit": [*_VIT_ENDS, *[(768,)] * 3, *_encoder_layer(768) * 12],
+    "stacked": [(32000, 1024), (1024,), *((24, *s) for s in _llama_layer(1024, 256, 4096))],
+    "experts": _experts(),
+    "mlp": [(784, 512), (512,), (512, 10), (10,)],
+    # Llama's proportions at a size for a CPU.
+    "llama40m": _llama(16384, 512, 128, 2048, 8),
+}

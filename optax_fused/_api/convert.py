@@ -1,0 +1,243 @@
+"""Decoding the moments, and moving them between formats and to and from Optax."""
+
+import collections
+import functools
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+
+from optax_fused._api.access import find_states
+from optax_fused._backends.base import block_index, strides_of
+from optax_fused._engine.layout import reshard_like
+from optax_fused._formats import Format, identify
+from optax_fused._formats.base import Arrays, Moments
+from optax_fused._rule import noise
+from optax_fused._rule.rounding import RESIDUAL
+from optax_fused._state import hyperparams, paths
+from optax_fused._state.init import is_trainable
+from optax_fused._state.options import DEFAULT
+from optax_fused._state.paths import Path
+from optax_fused._state.state import AdamState, is_state, stored, unbox, with_stored
+
+_COUNTERS = ("ScaleByScheduleState", "WeightDecaySchedule")
+
+
+class _History(NamedTuple):
+    """One leaf's state, in no particular format."""
+
+    moments: Moments
+    clock: Array
+    residual: Array | None
+    #: The leaf's `(b1, b2)`, if the state knows them.
+    betas: tuple[Array, Array] | None
+
+
+def _format(fields: Arrays) -> Format:
+    return identify(fields.keys() - {RESIDUAL})
+
+
+def _betas(state: AdamState) -> tuple[Array, Array]:
+    records = [unbox(state.hyperparams[DEFAULT][name]) for name in ("b1", "b2")]
+    values, _ = hyperparams.evaluate(records, unbox(state.count))
+    return values[..., 0], values[..., 1]
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _decode(format_: Format, fields: Arrays, scales: Arrays) -> Moments:
+    fields = {name: x for name, x in fields.items() if name != RESIDUAL}
+    row = format_.columns({"b2": jnp.zeros(())}, scales, scales)
+    mu, *squares = format_.decode(fields, row)
+    return Moments(mu, *jax.tree.map(lambda x: jnp.where(x <= format_.nu_floor, 0, x), squares))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _encode(
+    format_: Format, moments: Moments, like: Arrays, seed: Array, number: int
+) -> tuple[Arrays, Arrays]:
+    scales, b2 = format_.fit_scales(moments), jnp.ones(())
+    row = format_.columns({"b2": b2}, scales, scales)
+    row |= noise.columns(seed, jnp.asarray(number), jnp.asarray(-1), b2)
+    shape = moments.mu.shape
+    fields = format_.encode(moments, row, noise.draw(row, block_index(shape, strides_of(shape), 0)))
+    return {n: reshard_like(x.astype(like[n].dtype), like[n]) for n, x in fields.items()}, scales
+
+
+def _read(state: Any) -> dict[Path, _History]:
+    """The leaves of one of our states, or of an `optax.ScaleByAdamState`."""
+    if not is_state(state):
+        nu, count = paths.flatten(state.nu), unbox(state.count)
+        return {
+            path: _History(Moments(mu, nu[path].real), count, None, None)
+            for path, mu in paths.flatten(state.mu).items()
+            if is_trainable(mu)
+        }
+    betas, clocks, result = _betas(state), unbox(state.clocks), {}
+    for number, (path, fields) in enumerate(stored(state).items()):
+        scales = {name: unbox(vector)[..., number] for name, vector in state.scales.items()}
+        moments = _decode(_format(fields), fields, scales)
+        result[path] = _History(moments, clocks[..., number], fields.get(RESIDUAL), betas)
+    return result
+
+
+def _is_adam(node: Any) -> bool:
+    return is_state(node) or isinstance(node, optax.ScaleByAdamState)
+
+
+def _read_all(states: Any) -> dict[Path, _History]:
+    result: dict[Path, _History] = {}
+    for leaves in map(_read, states):
+        for path in leaves.keys() & result.keys():
+            raise ValueError(
+                f"state holds two Adam states for the leaf {paths.show(path)}. "
+                "Pass the part that holds just one."
+            )
+        result |= leaves
+    return result
+
+
+def get_moments(state: Any) -> tuple[Any, Any]:
+    """The decoded `(mu, nu)`, as trees like the parameters, without bias correction.
+
+    They are float32, or wider for float64 and complex parameters.
+    """
+    states = find_states(state).values()
+    leaves = _read_all(states)
+    model = next(iter(next(iter(states)).moments.values()))
+
+    def tree(name: str) -> Any:
+        def leaf(keys: Any, node: Any) -> Any:
+            path = paths.plain(keys)
+            return getattr(leaves[path].moments, name) if path in leaves else node
+
+        return jax.tree.map_with_path(leaf, model, is_leaf=paths.is_hole)
+
+    return tree("mu"), tree("nu")
+
+
+def _place(value: Array, like: Any) -> Array:
+    """`value` with the dtype and the devices of `like`, in a buffer of its own."""
+    value = jnp.array(value, dtype=like.dtype)
+    if isinstance(like, jax.core.Tracer) or isinstance(value, jax.core.Tracer):
+        return reshard_like(value, like)
+    return jax.device_put(value, like.sharding) if like.committed else value
+
+
+def _write_optax(fresh: Any, leaves: Mapping[Path, _History], count: Array) -> Any:
+    def moment(which: int, path: Path, zeros: Array) -> Array:
+        if path not in leaves:
+            return zeros
+        moments, clock, _, betas = leaves[path]
+        value = moments[which]
+        if betas is not None:
+            # Optax has one clock for all leaves, so keep the bias-corrected value.
+            ours, theirs = (1 - betas[which] ** jnp.maximum(t, 1) for t in (clock, count))
+            value = jnp.where(clock == count, value, value * (theirs / ours))
+        return _place(value, zeros)
+
+    mu, nu = (paths.rebuild(t, functools.partial(moment, i)) for i, t in enumerate(fresh[1:]))
+    return optax.ScaleByAdamState(_place(count, fresh.count), mu, nu)
+
+
+def _write(fresh: AdamState, leaves: Mapping[Path, _History], source: Any) -> AdamState:
+    changed, clocks = {}, []
+    scales: dict[str, list[Array]] = {name: [] for name in fresh.scales}
+    for number, (path, zeros) in enumerate(stored(fresh).items()):
+        (mu, nu, nu_max), clock, residual, _ = leaves[path]
+        format_ = _format(zeros)
+        moments = Moments(mu, nu, (nu if nu_max is None else nu_max) if format_.amsgrad else None)
+        if format_.stochastic:
+            moments = jax.tree.map(lambda x: x.astype(jnp.float32), moments)
+        fields, own_scales = _encode(format_, moments, zeros, fresh.seed, number)
+        fields = {**zeros, **({} if residual is None else {RESIDUAL: residual}), **fields}
+        changed[path] = {name: _place(fields[name], like) for name, like in zeros.items()}
+        clocks.append(clock)
+        for name, values in scales.items():
+            values.append(own_scales.get(name, jnp.zeros(())))
+
+    small = fresh._replace(moments={}, count=unbox(source.count))
+    if clocks:
+        stacked = {name: jnp.stack(values) for name, values in scales.items()}
+        small = small._replace(clocks=jnp.stack(clocks), scales=stacked)
+    if is_state(source):
+        records = {group: dict(values) for group, values in fresh.hyperparams.items()}
+        for group, values in records.items():
+            for name in values.keys() & source.hyperparams.get(group, {}).keys():
+                old = unbox(source.hyperparams[group][name])
+                values[name] = hyperparams.keep_pinned(old, values[name])
+        small = small._replace(
+            skipped=unbox(source.skipped), grad_norm=unbox(source.grad_norm), hyperparams=records
+        )
+    small = jax.tree.map(_place, small, fresh._replace(moments={}))
+    return with_stored(small._replace(moments=fresh.moments), changed)
+
+
+def _is_part(node: Any) -> bool:
+    """Whether the node belongs to an Adam: its moments, or the counter of its schedule."""
+    return _is_adam(node) or type(node).__name__ in _COUNTERS
+
+
+def _names(path: Path) -> Path:
+    """The path without positions, which change when a chain gains or loses a member."""
+    return tuple(key for key in path if not isinstance(key, int))
+
+
+def convert_state(state: Any, tx: optax.GradientTransformation, params: Any) -> Any:
+    """Turns the state of `optax.adamw`, or ours in any format, into the state of `tx`.
+
+    `tx` may be ours or Optax's, alone or in chains and wrappers. The moments, the counts
+    and the wrappers' own states carry over. Hyperparameters are those of `tx`, except
+    ones that `set_hyperparams` has set.
+    """
+    nodes = paths.flatten(state, _is_part)
+    sources = [node for node in nodes.values() if _is_adam(node)]
+    if not sources:
+        raise ValueError(
+            f"state, a {type(state).__name__}, holds no Adam moments. Pass the state of "
+            "optax.adamw or optax_fused.adamw; restore a checkpoint into that structure first."
+        )
+    leaves, fresh = _read_all(sources), tx.init(params)
+    wanted = {}
+    for node in filter(_is_adam, jax.tree.leaves(fresh, is_leaf=_is_part)):
+        arrays = stored(node) if is_state(node) else paths.flatten(node.mu)
+        firsts = {path: jax.tree.leaves(x) for path, x in arrays.items()}
+        wanted |= {p: x[0].shape for p, x in firsts.items() if x and (is_state(node) or is_trainable(x[0]))}
+    for path in sorted(wanted.keys() | leaves.keys(), key=paths.show):
+        found = leaves[path].moments.mu.shape if path in leaves else "no moments"
+        if found != wanted.get(path):
+            raise ValueError(
+                f"At {paths.show(path)}, state has {found} and tx needs "
+                f"{wanted.get(path, 'no moments')}. Pass the parameters that state was made "
+                "for, and a tx with an Adam for the same leaves."
+            )
+
+    others = collections.defaultdict(collections.deque)  # type: ignore[var-annotated]
+    for path, node in nodes.items():
+        if not _is_part(node):
+            others[_names(path)].append(node)
+    count = unbox(sources[0].count)
+
+    def convert(keys: Any, node: Any) -> Any:
+        path = paths.plain(keys)
+        if is_state(node):
+            return _write(node, leaves, nodes[path] if _is_adam(nodes.get(path)) else sources[0])
+        if _is_adam(node):
+            return _write_optax(node, leaves, count)
+        if _is_part(node):
+            return jax.tree.map(lambda like: _place(count, like), node)
+        queue = others[_names(path)]
+        if queue and np.shape(queue[0]) == np.shape(node):
+            return _place(queue.popleft(), jnp.asarray(node))
+        return node
+
+    result = jax.tree.map_with_path(convert, fresh, is_leaf=_is_part)
+    if lost := [paths.show(names) for names, queue in others.items() if queue]:
+        raise ValueError(
+            f"The state of tx has no place for {', '.join(lost)}. Give tx the same wrappers, "
+            "or pass only the inner Adam state to drop these."
+        )
+    return result

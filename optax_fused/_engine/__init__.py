@@ -1,0 +1,1 @@
+"""One optimizer step: the plan of leaves, their scalar table, and dispatch to backends."""

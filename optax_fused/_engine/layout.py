@@ -1,0 +1,111 @@
+"""How a leaf is split over devices, as far as tracing shows or the user has said."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.sharding import NamedSharding, PartitionSpec
+
+from optax_fused._backends.base import strides_of, wrap
+from optax_fused._state import paths, placement
+from optax_fused._state.paths import Path
+
+#: For each axis of an array, the mesh axes that split it.
+Split = tuple[tuple[str, ...], ...]
+
+
+def _split(spec: PartitionSpec, rank: int, axes: Any) -> Split:
+    """The part of `spec` that is on the mesh axes `axes`."""
+    entries = [e if isinstance(e, tuple) else (e,) for e in spec.partitions]
+    entries += [()] * (rank - len(entries))
+    return tuple(tuple(axis for axis in entry if axis in axes) for entry in entries)
+
+
+def axes_of(split: Split) -> tuple[str, ...]:
+    return tuple(sorted(axis for entry in split for axis in entry))
+
+
+def spec_of(split: Split) -> PartitionSpec:
+    return PartitionSpec(*(entry or None for entry in split))
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    mesh: Any
+    #: The split that the user's own `shard_map` or `pmap` has made already.
+    outer: Split
+    #: The split of the array that we see, or `None` if the compiler decides it.
+    inner: Split | None
+    #: The strides of the unsharded leaf.
+    strides: tuple[int, ...]
+
+    @property
+    def open_axes(self) -> frozenset[str]:
+        """The mesh axes that a kernel still needs a `shard_map` over."""
+        return frozenset(self.mesh.axis_names) - frozenset(self.mesh.manual_axes)
+
+    def shard_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        if self.inner is None:
+            return shape
+        return tuple(n // _parts(self.mesh, e) for n, e in zip(shape, self.inner, strict=True))
+
+    def origin(self, split: Split, shape: tuple[int, ...]) -> Array:
+        """How far `split` moves this device's shard, of `shape`, in the unsharded leaf."""
+        origin = jnp.zeros((), jnp.uint32)
+        for entry, size, stride in zip(split, shape or (1,), self.strides or (1,), strict=False):
+            if entry:
+                origin += lax.axis_index(entry).astype(jnp.uint32) * wrap(size * stride)
+        return origin
+
+
+def _parts(mesh: Any, axes: tuple[str, ...]) -> int:
+    return math.prod(mesh.shape[axis] for axis in axes)
+
+
+def find(path: Path, array: Any, hint: placement.Hint, count: Array) -> Layout:
+    """The layout of a leaf whose state is `array`, in a state whose step count is `count`."""
+    aval = jax.typeof(array)
+    mesh = placement.mesh_of(array, hint)
+    shape, manual = aval.shape, mesh.manual_axes
+    open_axes = set(mesh.axis_names) - set(manual)
+    if hint is None or mesh.empty:
+        # What varies over an axis is split over it, unless the whole optimizer varies.
+        varying = aval.mat.varying - jax.typeof(count).mat.varying
+        outer = _split(PartitionSpec(tuple(a for a in manual if a in varying)), len(shape), manual)
+        known = _parts(mesh, mesh.auto_axes) == 1
+        inner = _split(aval.sharding.spec, len(shape), open_axes) if known else None
+    else:
+        spec = placement.spec_of(hint)
+        outer, inner = _split(spec, len(shape), manual), _split(spec, len(shape), open_axes)
+        # Under pmap, a scalar is a shard of a vector.
+        inner = inner[: len(shape)] if not shape and not axes_of(inner) else inner
+        if (
+            len(inner) > len(shape)
+            or any(n % _parts(mesh, entry) for n, entry in zip(shape, inner, strict=True))
+            or len(axes_of(outer + inner)) != len(jax.tree.leaves(spec.partitions))
+        ):
+            raise ValueError(
+                f"shardings is {spec} at {paths.show(path)}, which does not fit its shape "
+                f"{shape} on the mesh {dict(mesh.shape)}. Name axes of the mesh that divide it."
+            )
+    whole = [n * _parts(mesh, entry) for n, entry in zip(shape, outer, strict=False)]
+    return Layout(mesh, outer, inner, strides_of(whole))
+
+
+def reshard_like(x: Array, model: Array) -> Array:
+    """Gives `x` the sharding that the type of `model` has on an Explicit mesh."""
+    sharding = jax.typeof(model).sharding
+    if not sharding.mesh.explicit_axes or jax.typeof(x).sharding == sharding:
+        return x
+    return jax.sharding.reshard(x, sharding)
+
+
+def reshard_to(x: Array, layout: Layout) -> Array:
+    """Gives `x` the layout's split on the Explicit axes, which `shard_map` insists on."""
+    if not layout.mesh.explicit_axes or layout.inner is None:
+        return x
+    split = _split(spec_of(layout.inner), x.ndim, layout.mesh.explicit_axes)
+    return jax.sharding.reshard(x, NamedSharding(layout.mesh, spec_of(split)))

@@ -1,0 +1,1 @@
+"""The arithmetic, as functions of values that serve whole leaves and kernel tiles alike."""

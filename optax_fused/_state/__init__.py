@@ -1,0 +1,1 @@
+"""Checked options, and the state and hyperparameters that they lay out."""

@@ -1,0 +1,77 @@
+"""Which devices hold a new state."""
+
+from collections.abc import Collection
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.sharding import NamedSharding, PartitionSpec, Sharding
+
+from optax_fused._state import paths
+from optax_fused._state.checks import is_traced
+from optax_fused._state.paths import Path
+
+Hint = NamedSharding | PartitionSpec | None
+
+
+def hints(shardings: Any, params: Any, wanted: Collection[Path]) -> dict[Path, Hint]:
+    """What the `shardings` option says about each leaf."""
+    if shardings is None:
+        return dict.fromkeys(wanted)
+    found = paths.spread("shardings", shardings, params, wanted)
+    for path, hint in found.items():
+        if not isinstance(hint, Hint):
+            raise TypeError(
+                f"shardings is {hint!r} at {paths.show(path)}. "
+                "Pass a NamedSharding or a PartitionSpec."
+            )
+    return found
+
+
+def mesh_of(array: Any, hint: Hint) -> Any:
+    """The mesh that the code runs on, as far as tracing shows it. It may be empty."""
+    if not (mesh := jax.sharding.get_abstract_mesh()).empty:
+        return mesh
+    if isinstance(hint, NamedSharding):
+        return hint.mesh
+    if not is_traced(array) and isinstance(getattr(array, "sharding", None), NamedSharding):
+        return array.sharding.mesh
+    return jax.typeof(array).sharding.mesh
+
+
+def spec_of(hint: NamedSharding | PartitionSpec) -> PartitionSpec:
+    return hint.spec if isinstance(hint, NamedSharding) else hint
+
+
+def zeros(param: Any, dtype: np.dtype, hint: Hint) -> Array:
+    """Zeros that are sharded as the hint says, or else like the parameter."""
+    mesh = mesh_of(param, hint)
+    if hint is None or mesh.empty or mesh.manual_axes:
+        if is_traced(param) and mesh.auto_axes and not mesh.manual_axes:
+            # The compiler shards an array like the ones that it is computed from.
+            return (param.real > np.inf).astype(dtype)
+        return jnp.zeros_like(param, dtype)
+    sharding = NamedSharding(mesh, spec_of(hint))
+    if mesh.explicit_axes:
+        return jnp.zeros(np.shape(param), dtype, out_sharding=sharding)
+    if isinstance(mesh, jax.sharding.Mesh):
+        return jnp.zeros(np.shape(param), dtype, device=sharding)
+    return jax.lax.with_sharding_constraint(jnp.zeros(np.shape(param), dtype), sharding)
+
+
+def replicated(sharding: Sharding) -> Sharding:
+    """The sharding of a scalar on the same devices."""
+    if isinstance(sharding, NamedSharding):
+        return NamedSharding(sharding.mesh, PartitionSpec())
+    return sharding
+
+
+def beside(tree: Any, anchor: Any) -> Any:
+    """Replicates small arrays where `anchor` is: a step leaves them there, and a state
+    that started elsewhere would compile twice."""
+    tree = jax.tree.map(jnp.asarray, tree)
+    if not isinstance(anchor, jax.Array) or is_traced((anchor, tree)) or not anchor.committed:
+        return tree
+    return jax.device_put(tree, replicated(anchor.sharding))
