@@ -12,7 +12,7 @@ import optax
 from jax import Array
 
 from optax_fused._api.access import find_states
-from optax_fused._backends.base import block_index, strides_of
+from optax_fused._backends.base import block_index, strides_of, wrap
 from optax_fused._engine.layout import reshard_like
 from optax_fused._formats import Format, identify
 from optax_fused._formats.base import Arrays, Moments
@@ -62,8 +62,8 @@ def _encode(
     scales, b2 = format_.fit_scales(moments), jnp.ones(())
     row = format_.columns({"b2": b2}, scales, scales)
     row |= noise.columns(seed, jnp.asarray(number), jnp.asarray(-1), b2)
-    shape = moments.mu.shape
-    fields = format_.encode(moments, row, noise.draw(row, block_index(shape, strides_of(shape), 0)))
+    index = block_index(moments.mu.shape, map(wrap, strides_of(moments.mu.shape)), 0)
+    fields = format_.encode(moments, row, noise.draw(row, index))
     return {n: reshard_like(x.astype(like[n].dtype), like[n]) for n, x in fields.items()}, scales
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -50,7 +50,7 @@ class Table:
 
     def only(self, number: Array | int) -> "Table":
         """The table of one leaf."""
-        return jax.tree.map(lambda matrix: lax.dynamic_slice_in_dim(matrix, number, 1), self)
+        return jax.tree.map(lambda matrix: lax.dynamic_index_in_dim(matrix, number), self)
 
 
 def strides_of(shape: Sequence[int]) -> tuple[int, ...]:
@@ -62,9 +62,12 @@ def wrap(value: int) -> np.uint32:
     return np.uint32(value % 2**32)
 
 
-def block_index(shape: Sequence[int], strides: Sequence[int], first: Any) -> Array:
-    """The global indices of a block, from iotas: a reshape could gather a sharded leaf."""
+def block_index(shape: Sequence[int], strides: Iterable[Any], first: Any) -> Array:
+    """The global indices of a block, from iotas: a reshape could gather a sharded leaf.
+
+    `strides` and `first` are uint32.
+    """
     index = jnp.full(shape, first, jnp.uint32)
     for axis, stride in enumerate(strides):
-        index += lax.broadcasted_iota(jnp.uint32, tuple(shape), axis) * wrap(stride)
+        index += lax.broadcasted_iota(jnp.uint32, tuple(shape), axis) * stride
     return index

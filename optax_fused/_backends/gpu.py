@@ -131,7 +131,10 @@ def update(
             rows.append(i)
             places.append(places[i]._replace(first=leaf.grad.size - rest))
             sources.append(jax.tree.map(tiles.ragged_end, sources[i]))
-            results.append(jax.tree.map(tiles.ragged_end, results[i]))
+            # The barrier reads the end before a launch writes the rest, or XLA would copy.
+            end = jax.tree.map(tiles.ragged_end, results[i])
+            results[i], end = lax.optimization_barrier((results[i], end))
+            results.append(end)
 
     kinds = [(tasks[i].rule, *(x.dtype for x in jax.tree.leaves(leaves[i]))) for i in rows]
     for tile, members, spans in schedule(kinds, [grad.size for grad, _ in sources], TUNING):

@@ -53,7 +53,7 @@ def _update_leaf(task: Task, interpret: bool, table: Table, leaf: Leaf) -> Resul
             first = row.get(ORIGIN, wrap(0))
             for axis, (size, stride) in enumerate(zip(block, strides, strict=True)):
                 first += pl.program_id(axis).astype(jnp.uint32) * wrap(size * stride)
-            index = block_index(block, strides, first)
+            index = block_index(block, map(wrap, strides), first)
         # What a block holds past the leaf's edge is arbitrary, and is never written back.
         result = adam.apply(rule, row, index, jax.tree.map(lambda ref: ref[...], refs))
         for ref, value in zip(*map(jax.tree.leaves, (outputs, result)), strict=True):

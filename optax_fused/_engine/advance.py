@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array, lax
 
@@ -69,7 +70,8 @@ def advance(
         return _count(state, skip), []
     dtype = max((jnp.finfo(e.rule.dtype).dtype for e in entries), key=lambda d: d.itemsize)
     numbers = [entry.number for entry in entries]
-    values = table.leaf_hyperparams(entries, state.hyperparams, state.count, dtype)
+    values, count = table.leaf_hyperparams(entries, state.hyperparams, state.count, dtype)
+    state = state._replace(count=count)
     old_clocks = take(state.clocks, numbers)
     clocks = optax.safe_increment(old_clocks)
     columns = table.adam_columns(entries, values, clocks, decayed)
@@ -102,12 +104,14 @@ def advance(
     scales, extra = _rescale(entries, columns, old_scales, found)
     columns |= extra
     if any(entry.rule.stochastic for entry in entries):
-        columns |= noise.columns(state.seed, jnp.array(numbers), old_clocks, values["b2"])
+        columns |= noise.columns(state.seed, np.array(numbers, np.uint32), clocks, values["b2"])
 
     if skip is not None:
         active = jnp.broadcast_to(~skip if active is None else active & ~skip, len(entries))
     if active is not None:
         columns["active"] = active.astype(dtype)
+    results = dispatch.update(entries, implementation, columns, leaves)
+    if active is not None:
         clocks, scales = jax.tree.map(
             functools.partial(jnp.where, active), (clocks, scales), (old_clocks, old_scales)
         )
@@ -115,4 +119,4 @@ def advance(
         clocks=put(state.clocks, numbers, clocks),
         scales={n: put(v, numbers, scales[n].astype(v.dtype)) for n, v in state.scales.items()},
     )
-    return state, dispatch.update(entries, implementation, columns, leaves)
+    return state, results

@@ -33,10 +33,14 @@ def put(vector: Array, positions: Sequence[int], values: Array) -> Array:
 
 def leaf_hyperparams(
     entries: Sequence[Entry], records: Mapping[str, Arrays], count: Array, dtype: np.dtype
-) -> dict[str, Array]:
-    """Each hyperparameter's value for each leaf, and the betas' complements."""
+) -> tuple[dict[str, Array], Array]:
+    """Each hyperparameter's value for each leaf, with the betas' complements, and `count`.
+
+    The count that is returned waits for the values, so XLA can increment it in place.
+    """
     keys = [(group, name) for group in records for name in records[group]]
     values, remainders = hyperparams.evaluate([records[g][name] for g, name in keys], count)
+    values, count = lax.optimization_barrier((values, count))
     values, remainders = values.astype(dtype), remainders.astype(dtype)
     columns = {}
     for name in records[DEFAULT]:
@@ -46,7 +50,7 @@ def leaf_hyperparams(
         columns[name] = value + remainder
         if name in ("b1", "b2"):
             columns[f"1-{name}"] = (1 - value) - remainder
-    return columns
+    return columns, count
 
 
 def adam_columns(

@@ -8,6 +8,7 @@ irrational share of 2**32, so that consecutive roundings of one element tend to 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from optax_fused._formats.base import FAST_B2, Arrays, Noise
 
@@ -24,10 +25,10 @@ def _avalanche(x: Array) -> Array:
     return x ^ (x >> 16)
 
 
-def columns(seed: Array, leaves: Array, clocks: Array, b2: Array) -> dict[str, Array]:
+def columns(seed: Array, leaves: ArrayLike, clocks: Array, b2: Array) -> dict[str, Array]:
     """The uint32 scalars that `draw` reads, for the leaves with these numbers."""
     clocks = clocks.astype(jnp.uint32)
-    key = _avalanche(_avalanche(seed) + leaves.astype(jnp.uint32) * _GOLDEN)
+    key = _avalanche(_avalanche(seed) + jnp.asarray(leaves, jnp.uint32) * _GOLDEN)
     result = {}
     for name, advance in _ADVANCE.items():
         window = clocks >> _LOG2_WINDOW

@@ -1,0 +1,99 @@
+"""Times a whole train step of a 539M GPT: `python -m examples.benchmarks.train_step`."""
+
+import argparse
+import functools
+import json
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import jax
+import optax
+from flax import nnx
+
+import optax_fused.flax as fused
+from examples.benchmarks import cases, gpt, timing
+
+#: Cases as in `cases`. After a colon, the Flax wrapper that takes the step.
+CASES = [
+    cases.BASELINE,
+    "float32/f32/step",
+    "packed16/f32/step",
+    "packed16/f32/step+lax",
+    "packed16/f32/step+pallas",
+    "packed16/bf16/update",
+    "packed16/bf16/step",
+    "packed16/bf16/step:TrainState",
+    "packed16/bf16/step:Optimizer",
+]
+
+
+class _Module(nnx.Module):
+    def __init__(self, params: Any) -> None:
+        self.params = nnx.data(jax.tree.map(nnx.Param, params))
+
+
+def _trainer(name: str) -> tuple[Callable[[Any], Any], Callable[[Any, Any], Any]]:
+    """How to make what a step carries from float32 parameters, and the step."""
+    name, _, wrapper = name.partition(":")
+    case = cases.parse(name)
+
+    def start(params: Any) -> Any:
+        params = optax.tree.cast(params, case.dtype)
+        if wrapper == "TrainState":
+            return fused.TrainState.create(apply_fn=None, params=params, tx=case.tx)
+        if wrapper == "Optimizer":
+            model = _Module(params)
+            return model, fused.Optimizer(model, case.tx, wrt=nnx.Param)
+        return params, case.tx.init(params)
+
+    def step(carry: Any, tokens: jax.Array) -> Any:
+        if wrapper == "TrainState":
+            return carry.apply_gradients(grads=jax.grad(gpt.loss)(carry.params, tokens))
+        if wrapper == "Optimizer":
+            model, optimizer = carry
+            grads = nnx.grad(lambda model: gpt.loss(nnx.as_pure(model.params), tokens))(model)
+            optimizer.update(model, grads)
+            return model, optimizer
+        return case.step(*carry, jax.grad(gpt.loss)(carry[0], tokens))
+
+    return start, step
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cases", nargs="+", default=CASES)
+    parser.add_argument("--small", action="store_true", help="a toy model, to try the script")
+    parser.add_argument("--json", type=Path, help="where to write the results")
+    args = parser.parse_args()
+
+    vocabulary, width, layers, context = (256, 64, 1, 16) if args.small else (32768, 2048, 8, 1024)
+    params = gpt.init(jax.random.key(0), vocabulary, width, layers, context)
+    tokens = jax.random.randint(jax.random.key(1), (2, context + 1), 0, vocabulary)
+    starts, steps = zip(*map(_trainer, args.cases), strict=True)
+    lowered = [
+        jax.jit(step, donate_argnums=0).lower(jax.eval_shape(start, params), tokens)
+        for start, step in zip(starts, steps, strict=True)
+    ]
+    # The first compilation tunes the matrix products, and the others reuse its choices.
+    compiled = [lowered[0].compile()]
+    with ThreadPoolExecutor() as pool:
+        compiled += pool.map(lambda program: program.compile(), lowered[1:])
+
+    rows = []
+    for name, start, program in zip(args.cases, starts, compiled, strict=True):
+        advance = functools.partial(lambda program, carry: program(carry, tokens), program)
+        wall, carry = timing.wall_ms(advance, start(jax.tree.map(jax.numpy.copy, params)))
+        memory = program.memory_analysis()
+        size = (memory.argument_size_in_bytes + memory.temp_size_in_bytes) / 2**30
+        device = timing.device_ms(advance, carry)[0]
+        rows.append({"case": name, "wall ms": wall, "device ms": device, "GiB": size})
+        rows[-1] |= {"x speed": rows[0]["wall ms"] / wall, "x less memory": rows[0]["GiB"] / size}
+    timing.print_table(rows)
+    if args.json:
+        args.json.write_text(json.dumps(rows, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()
