@@ -35,7 +35,9 @@ class TrainState(train_state.TrainState):
         extra = extra_args or {}
         if isinstance(grads, Mapping) and OVERWRITE_WITH_GRADIENT in grads:
             # Flax's FP8 layers pass their new scales as gradients.
-            own, state = step(self.tx, grads["params"], self.opt_state, self.params["params"], **extra)
+            own, state = step(
+                self.tx, grads["params"], self.opt_state, self.params["params"], **extra
+            )
             params = {"params": own, OVERWRITE_WITH_GRADIENT: grads[OVERWRITE_WITH_GRADIENT]}
         else:
             params, state = step(self.tx, grads, self.opt_state, self.params, **extra)

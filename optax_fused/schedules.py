@@ -46,17 +46,12 @@ class Schedule(NamedTuple):
     segments: Any
 
     def __call__(self, count: ArrayLike) -> Array:
-        step = jnp.asarray(count, jnp.float32)
-        # Selects, and not a search: XLA fuses them with what follows into one kernel.
-        columns = [jnp.unstack(x, axis=-1) for x in jnp.unstack(self.segments, axis=-1)]
-        starts = columns[0]
-        rows = list(zip(*columns, (*starts[1:], starts[-1]), strict=True))
-        found = rows[0]
-        for row in rows[1:]:
-            found = tuple(jnp.where(step >= row[0], *pair) for pair in zip(row, found, strict=True))
-        start, kind, first, last, end = found
+        # Evaluates every segment and keeps one, which makes a single short kernel.
+        step = jnp.maximum(jnp.asarray(count, jnp.float32), 0)[..., None]
+        start, kind, first, last = jnp.unstack(self.segments, axis=-1)
+        end = jnp.concatenate([start[..., 1:], jnp.full_like(start[..., :1], jnp.inf)], -1)
 
-        progress = jnp.clip((step - start) / jnp.maximum(end - start, 1), 0, 1)
+        progress = jnp.clip((step - start) / jnp.clip(end - start, 1, 2.0**32), 0, 1)
         # The sum of two shares keeps its precision at both ends of a segment.
         is_cosine = kind == KINDS.index("cosine")
         done, left = (
@@ -69,7 +64,8 @@ class Schedule(NamedTuple):
             kind == KINDS.index("exponential"), ratio**-done, lax.rsqrt(left + done * ratio**2)
         )
         value = jnp.where(is_power, first * power, left * first + done * last)
-        return jnp.where(kind == KINDS.index("constant"), last, value)
+        value = jnp.where(kind == KINDS.index("constant"), last, value)
+        return jnp.sum(value, -1, where=(start <= step) & (step < end))
 
 
 def _check_steps(name: str, steps: ArrayLike) -> None:
@@ -113,7 +109,9 @@ def piecewise(
         if kind in ("exponential", "inverse_sqrt"):
             for end in (value, end_value):
                 check_scalar(f"An end of the {kind} {name}", end, "more than 0", lambda x: x > 0)
-        rows.append((start, KINDS.index(kind), end_value if kind == "constant" else value, end_value))
+        rows.append(
+            (start, KINDS.index(kind), end_value if kind == "constant" else value, end_value)
+        )
         start, value = start + steps, end_value
     rows.append((start, KINDS.index("constant"), value, value))
 

@@ -34,7 +34,9 @@ def init(key: jax.Array, vocabulary: int, width: int, layers: int, context: int)
 
 def _normalize(x: jax.Array, gain: jax.Array) -> jax.Array:
     wide = x.astype(jnp.float32)
-    return (wide * jax.lax.rsqrt(jnp.mean(wide**2, -1, keepdims=True) + 1e-6)).astype(x.dtype) * gain
+    return (wide * jax.lax.rsqrt(jnp.mean(wide**2, -1, keepdims=True) + 1e-6)).astype(
+        x.dtype
+    ) * gain
 
 
 def loss(params: Any, tokens: jax.Array) -> jax.Array:

@@ -59,6 +59,11 @@ def _decode(format_: Format, fields: Arrays, scales: Arrays) -> Moments:
 def _encode(
     format_: Format, moments: Moments, like: Arrays, seed: Array, number: int
 ) -> tuple[Arrays, Arrays]:
+    if (limit := format_.gradient_limit) is not None:
+        # Moments past the format's range shrink together, which keeps the step's size.
+        mu, *squares = moments
+        mu *= limit / jnp.maximum(jnp.sqrt(moments.nu), limit)
+        moments = Moments(mu, *jax.tree.map(lambda x: jnp.minimum(x, limit**2), squares))
     scales, b2 = format_.fit_scales(moments), jnp.ones(())
     row = format_.columns({"b2": b2}, scales, scales)
     row |= noise.columns(seed, jnp.asarray(number), jnp.asarray(-1), b2)
@@ -205,7 +210,9 @@ def convert_state(state: Any, tx: optax.GradientTransformation, params: Any) -> 
     for node in filter(_is_adam, jax.tree.leaves(fresh, is_leaf=_is_part)):
         arrays = stored(node) if is_state(node) else paths.flatten(node.mu)
         firsts = {path: jax.tree.leaves(x) for path, x in arrays.items()}
-        wanted |= {p: x[0].shape for p, x in firsts.items() if x and (is_state(node) or is_trainable(x[0]))}
+        wanted |= {
+            p: x[0].shape for p, x in firsts.items() if x and (is_state(node) or is_trainable(x[0]))
+        }
     for path in sorted(wanted.keys() | leaves.keys(), key=paths.show):
         found = leaves[path].moments.mu.shape if path in leaves else "no moments"
         if found != wanted.get(path):

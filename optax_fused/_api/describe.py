@@ -63,7 +63,9 @@ def describe(tx: optax.GradientTransformation, params: Any) -> None:
 
     It describes `step`, for gradients of the parameters' dtypes. `params` may be abstract.
     """
-    arrays = paths.rebuild(params, lambda _, x: x if hasattr(x, "dtype") or is_trainable(x) else None)
+    arrays = paths.rebuild(
+        params, lambda _, x: x if hasattr(x, "dtype") or is_trainable(x) else None
+    )
     inventory = _Inventory()
     with observed_by(inventory):
         # A new function, so that JAX cannot answer from its cache.

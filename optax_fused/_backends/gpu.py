@@ -5,7 +5,6 @@ loads and stores are written out for each leaf; the arithmetic is there once.
 """
 
 import functools
-import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -13,15 +12,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from optax_fused._backends import gpu_tiles as tiles
 from optax_fused._backends.base import ORIGIN, Table, Task, strides_of, wrap
-from optax_fused._backends.gpu_launches import LANES, Span, Tuning, schedule
+from optax_fused._backends.gpu_launches import LANES, Launch, Tuning, schedule
 from optax_fused._rule import adam
 from optax_fused._rule.adam import Leaf, Result, Rule
 
-TUNING = Tuning()
+#: Memory alone limits a short rule. A long one must overlap it with its arithmetic.
+_SHORT_RULE, _LONG_RULE = Tuning(), Tuning(most_turns=8)
 
 
 class _Place(NamedTuple):
@@ -46,28 +47,10 @@ class _Place(NamedTuple):
         return sum((lax.div(position, wrap(n)) * wrap(gap) for n, gap in self.gaps), position)
 
 
-def _locate(block: Array, spans: Sequence[Span]) -> tuple[Array, Array, Array]:
-    """The block's slot, its tile within the slot's span, and that span's start."""
-    first_block = first_slot = 0
-    found: list[Array] = []
-    block = block.astype(jnp.uint32)
-    for span, run in itertools.groupby(spans):
-        within, size = block - wrap(first_block), wrap(span.tiles)
-        here = [lax.div(within, size) + wrap(first_slot), lax.rem(within, size)]
-        here.append(jnp.asarray(wrap(span.start)))
-        reached = block >= wrap(first_block)
-        found = [*map(functools.partial(lax.select, reached), here, found)] if found else here
-        count = len(list(run))
-        first_block += count * span.tiles
-        first_slot += count
-    return found[0].astype(jnp.int32), found[1], found[2]
-
-
-@functools.partial(jax.jit, static_argnums=range(5))
+@functools.partial(jax.jit, static_argnums=range(4))
 def _launch(
     rule: Rule,
-    tile: int,
-    spans: tuple[Span, ...],
+    launch: Launch,
     places: tuple[_Place, ...],
     interpret: bool,
     table: Table,
@@ -75,36 +58,45 @@ def _launch(
     sources: list[tuple[Array, Array | None]],
     results: list[Result],
 ) -> list[Result]:
-    registers = tiles.layout(tile, (sources, results))
+    registers, slots = tiles.layout(launch, (sources, results)), len(launch.spans)
 
-    def body(inputs: Any, results: list[Any], block: Array) -> None:
+    def body(inputs: Any, results: list[Any], block: tiles.Block) -> None:
         table, rows, sources = inputs
-        slot, number, start = _locate(block, spans)
+        leaves = [
+            Leaf(grad, result.output if rule.in_place else param, result.stored)
+            for (grad, param), result in zip(sources, results, strict=True)
+        ]
+        first = block.number * launch.turns
+        row = table.row(rows[block.slot])
+        # In place, an inactive leaf is simply not stored, which is cheaper than a select.
+        active = row.pop("active") > 0 if rule.in_place and "active" in row else True
 
-        def load(i: int) -> Leaf:
-            grad, param = sources[i]
-            refs = Leaf(grad, results[i].output if rule.in_place else param, results[i].stored)
-            return jax.tree.map(lambda r: tiles.load(r, spans[i], number, registers, tile), refs)
+        def turn(tile: Array, _: None = None) -> None:
+            leaf = tiles.choose(
+                block.slot, lambda i: tiles.load(leaves[i], launch, i, tile, registers), slots
+            )
+            index = None
+            if rule.stochastic:
+                position = plgpu.broadcasted_iota(jnp.uint32, (launch.tile,), 0, layout=registers)
+                position += tile * launch.tile + block.start
+                branches = slots if len(set(places)) > 1 else 1
+                index = tiles.choose(block.slot, lambda i: places[i].index(position), branches)
+                index += row.get(ORIGIN, wrap(0))
+            values = jax.tree.leaves(adam.apply(rule, row, index, leaf))
 
-        leaf = tiles.choose(slot, load, len(spans))
-        row = table.row(rows[slot])
-        index = None
-        if rule.stochastic:
-            position = plgpu.broadcasted_iota(jnp.uint32, (tile,), 0, layout=registers)
-            position += number * wrap(tile) + start
-            branches = len(places) if len(set(places)) > 1 else 1
-            index = tiles.choose(slot, lambda i: places[i].index(position), branches)
-            index += row.get(ORIGIN, wrap(0))
-        result = adam.apply(rule, row, index, leaf)
+            def store(i: int) -> None:
+                windows = tiles.windows(results[i], launch, i, tile)
+                for window, value in zip(windows, values, strict=True):
+                    window[...] = value
 
-        def store(i: int) -> None:
-            for ref, value in zip(*map(jax.tree.leaves, (results[i], result)), strict=True):
-                tiles.window(ref, spans[i], number, tile)[...] = value
+            pl.when(active)(lambda: tiles.choose(block.slot, store, slots))
 
-        tiles.choose(slot, store, len(spans))
+        if launch.turns == 1:
+            turn(first)
+        else:
+            lax.fori_loop(first, first + block.turns, turn, None)
 
-    blocks = sum(span.tiles for span in spans)
-    return tiles.run(body, (blocks,), interpret, (table, rows, sources), results)
+    return tiles.run(body, launch, interpret, (table, rows, sources), results)
 
 
 def update(
@@ -137,11 +129,12 @@ def update(
             results.append(end)
 
     kinds = [(tasks[i].rule, *(x.dtype for x in jax.tree.leaves(leaves[i]))) for i in rows]
-    for tile, members, spans in schedule(kinds, [grad.size for grad, _ in sources], TUNING):
+    tunings = [_LONG_RULE if tasks[i].rule.format.stochastic else _SHORT_RULE for i in rows]
+    sizes = [grad.size for grad, _ in sources]
+    for launch, members in schedule(zip(kinds, sizes, tunings, strict=True)):
         done = _launch(
             tasks[rows[members[0]]].rule,
-            tile,
-            spans,
+            launch,
             tuple(places[i] for i in members),
             interpret,
             table,

@@ -3,17 +3,21 @@
 import collections
 import dataclasses
 import itertools
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 #: The threads of a block, and so the least tile.
 LANES = 128
+#: Enough blocks to fill a GPU a few times over.
+_ENOUGH_BLOCKS = 4096
 
 
 @dataclasses.dataclass(frozen=True)
 class Tuning:
-    #: Elements for each block, where a leaf has that many.
+    #: Elements that a block holds in registers, where a leaf has that many.
     tile: int = 1024
+    #: Tiles that a block takes in turn, where a launch has blocks to spare.
+    most_turns: int = 1
     #: Each leaf adds a branch to the kernel and pointers to its 4 KB of arguments.
     most_leaves: int = 32
     #: A launch waits for all of its gradients, which keeps their memory alive. At this
@@ -30,9 +34,23 @@ class Span(NamedTuple):
 
 
 class Launch(NamedTuple):
+    """The shape of one launch. Equal ones share a compiled kernel."""
+
     tile: int
-    leaves: tuple[int, ...]
+    turns: int
+    #: One for each leaf, which has that *slot* in the kernel.
     spans: tuple[Span, ...]
+
+    def blocks(self, span: Span) -> int:
+        return -(-span.tiles // self.turns)
+
+    @property
+    def grid(self) -> int:
+        return sum(map(self.blocks, self.spans))
+
+
+#: A launch, and the leaf in each of its slots.
+Assigned = tuple[Launch, tuple[int, ...]]
 
 
 def _spans(size: int, wide: int) -> Iterator[tuple[int, Span]]:
@@ -45,12 +63,13 @@ def _spans(size: int, wide: int) -> Iterator[tuple[int, Span]]:
         yield LANES, Span(size, tiles * wide, rest)
 
 
-def _deal(tile: int, members: dict[Span, list[int]], tuning: Tuning) -> Iterator[Launch]:
+def _deal(tile: int, members: dict[Span, list[int]], tuning: Tuning) -> Iterator[Assigned]:
     """Splits leaves into launches, as many as possible alike, so that few are compiled."""
 
-    def launch(taken: Sequence[tuple[Span, int]]) -> Launch:
+    def launch(taken: Sequence[tuple[Span, int]]) -> Assigned:
         spans, leaves = zip(*taken, strict=True)
-        return Launch(tile, leaves, spans)
+        turns = sum(span.tiles for span in spans) // _ENOUGH_BLOCKS
+        return Launch(tile, max(min(turns, tuning.most_turns), 1), spans), leaves
 
     def fits(spans: Sequence[Span]) -> bool:
         elements = tile * sum(span.tiles for span in spans)
@@ -78,12 +97,12 @@ def _deal(tile: int, members: dict[Span, list[int]], tuning: Tuning) -> Iterator
         yield launch(taken)
 
 
-def schedule(kinds: Sequence[Hashable], sizes: Sequence[int], tuning: Tuning) -> Iterator[Launch]:
-    """The launches for leaves of these sizes. Only leaves of one kind share a launch."""
-    classes: dict[tuple[Hashable, int], dict[Span, list[int]]]
+def schedule(leaves: Iterable[tuple[Hashable, int, Tuning]]) -> Iterator[Assigned]:
+    """The launches for leaves of `(kind, size, tuning)`. Only one kind shares a launch."""
+    classes: dict[tuple[Hashable, int, Tuning], dict[Span, list[int]]]
     classes = collections.defaultdict(lambda: collections.defaultdict(list))
-    for leaf, (kind, size) in enumerate(zip(kinds, sizes, strict=True)):
+    for leaf, (kind, size, tuning) in enumerate(leaves):
         for tile, span in _spans(size, tuning.tile):
-            classes[kind, tile][span].append(leaf)
-    for (_, tile), members in classes.items():
+            classes[kind, tile, tuning][span].append(leaf)
+    for (_, tile, tuning), members in classes.items():
         yield from _deal(tile, members, tuning)

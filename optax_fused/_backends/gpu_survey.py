@@ -1,7 +1,7 @@
 """The Mosaic GPU kernel that reads the gradients for their norm and peaks.
 
-Each leaf of a launch gets the same number of blocks, which stride over its tiles. XLA
-adds up the blocks' totals: atomics would make the order, and so the result, vary.
+Each block reduces a few tiles of one leaf. XLA adds up the blocks' totals: atomics would
+make the order, and so the result, vary.
 """
 
 import functools
@@ -12,44 +12,36 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from optax_fused._backends import gpu_tiles as tiles
-from optax_fused._backends.gpu_launches import LANES, Span, Tuning, schedule
+from optax_fused._backends.gpu_launches import LANES, Launch, Tuning, schedule
 from optax_fused._rule.survey import Survey, combine, reduce
 
-TUNING = Tuning(tile=2048, most_leaves=64, most_elements=2**29)
-#: Blocks for the largest leaf of a launch: at most this many, and 8 tiles or more each.
-_MOST_BLOCKS, _LEAST_TILES = 4096, 8
+_TUNING = Tuning(tile=2048, most_turns=16, most_leaves=64, most_elements=2**29)
 
 
-@functools.partial(jax.jit, static_argnums=range(4))
+@functools.partial(jax.jit, static_argnums=range(3))
 def _launch(
-    survey: Survey, tile: int, spans: tuple[Span, ...], interpret: bool, grads: list[Array]
+    survey: Survey, launch: Launch, interpret: bool, grads: list[Array]
 ) -> dict[str, Array]:
-    registers = tiles.layout(tile, grads)
-    blocks = min(-(-max(span.tiles for span in spans) // _LEAST_TILES), _MOST_BLOCKS)
+    registers, slots = tiles.layout(launch, grads), len(launch.spans)
 
-    def body(inputs: Any, totals: dict[str, Any], slot: Array, block: Array) -> None:
-        counts, grads = inputs
-
-        def add_tile(turn: Array, sums: dict[str, Array]) -> dict[str, Array]:
-            number = block + turn * blocks
+    def body(grads: list[Any], totals: Any, block: tiles.Block) -> None:
+        def turn(tile: Array, sums: dict[str, Array]) -> dict[str, Array]:
             grad = tiles.choose(
-                slot, lambda i: tiles.load(grads[i], spans[i], number, registers, tile), len(spans)
+                block.slot, lambda i: tiles.load(grads[i], launch, i, tile, registers), slots
             )
             return {n: combine(n, sums[n], term) for n, term in survey.terms(grad).items()}
 
-        turns = lax.div(counts[slot] - block + (blocks - 1), np.int32(blocks))
-        zeros = plgpu.layout_cast(jnp.zeros(tile, survey.dtype), registers)
-        sums = lax.fori_loop(np.int32(0), turns, add_tile, dict.fromkeys(survey.names, zeros))
-        for name in survey.names:
-            totals[name][slot, block] = reduce(name, sums[name])
+        first = block.number * launch.turns
+        zeros = dict.fromkeys(survey.names, tiles.zeros(launch, survey.dtype, registers))
+        sums = lax.fori_loop(first, first + block.turns, turn, zeros)
+        for i, name in enumerate(survey.names):
+            totals[i, block.slot, block.number.astype(jnp.int32)] = reduce(name, sums[name])
 
-    counts = np.array([span.tiles for span in spans], np.int32)
-    empty = {name: lax.empty((len(spans), blocks), survey.dtype) for name in survey.names}
-    totals = tiles.run(body, (len(spans), blocks), interpret, (counts, grads), empty)
-    return {name: reduce(name, total, 1) for name, total in totals.items()}
+    shape = len(survey.names), slots, max(map(launch.blocks, launch.spans))
+    totals = tiles.run(body, launch, interpret, grads, jnp.zeros(shape, survey.dtype))
+    return {name: reduce(name, totals[i], 1) for i, name in enumerate(survey.names)}
 
 
 def measure(survey: Survey, grads: Sequence[Array], *, interpret: bool = False) -> dict[str, Array]:
@@ -60,8 +52,8 @@ def measure(survey: Survey, grads: Sequence[Array], *, interpret: bool = False) 
     flat += [tiles.ragged_end(flat[i]) for i in ragged]
 
     parts, part_owners = [], []
-    for tile, members, spans in schedule([x.dtype for x in flat], [x.size for x in flat], TUNING):
-        parts.append(_launch(survey, tile, spans, interpret, [flat[i] for i in members]))
+    for launch, members in schedule((x.dtype, x.size, _TUNING) for x in flat):
+        parts.append(_launch(survey, launch, interpret, [flat[i] for i in members]))
         part_owners += [owners[i] for i in members]
 
     # A leaf has up to three parts. Missing ones point at a zero past the last.

@@ -1,8 +1,10 @@
 """What the two Mosaic GPU kernels share: the launch itself, and access to tiles."""
 
 import contextlib
-from collections.abc import Callable, Sequence
-from typing import Any
+import functools
+import itertools
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,25 +12,64 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from optax_fused._backends.gpu_launches import LANES, Span
+from optax_fused._backends.base import wrap
+from optax_fused._backends.gpu_launches import LANES, Launch
 
 
-def layout(tile: int, arrays: Any) -> Any:
+class Block(NamedTuple):
+    """A block's share of a launch, in uint32 apart from `slot`."""
+
+    slot: Array
+    #: Its number among the slot's blocks.
+    number: Array
+    #: How many tiles it takes.
+    turns: Array
+    #: Where the slot's span starts.
+    start: Array
+
+
+def _locate(block: Array, launch: Launch) -> Block:
+    first_block = first_slot = 0
+    found: list[Array] = []
+    for span, run in itertools.groupby(launch.spans):
+        within, size = block - wrap(first_block), wrap(launch.blocks(span))
+        here = [lax.div(within, size) + wrap(first_slot), lax.rem(within, size)]
+        here += [jnp.asarray(wrap(span.tiles)), jnp.asarray(wrap(span.start))]
+        reached = block >= wrap(first_block)
+        found = [*map(functools.partial(lax.select, reached), here, found)] if found else here
+        count = len(list(run))
+        first_block += count * launch.blocks(span)
+        first_slot += count
+    slot, number, tiles, start = found
+    turns = jnp.minimum(tiles - number * launch.turns, launch.turns)
+    return Block(slot.astype(jnp.int32), number, turns, start)
+
+
+def layout(launch: Launch, arrays: Any) -> Any:
     """A register layout in which each thread moves up to 16 bytes at a time."""
     widest = max(x.dtype.itemsize for x in jax.tree.leaves(arrays))
-    return plgpu.Layout.WG_STRIDED((tile,), vec_size=min(16 // widest, tile // LANES))
+    vector = min(16 // widest, launch.tile // LANES)
+    return plgpu.Layout.WG_STRIDED((launch.tile,), vec_size=vector)
 
 
-def window(ref: Any, span: Span, number: Array, tile: int) -> Any:
-    """Tile `number` of the span."""
+def windows(refs: Any, launch: Launch, slot: int, tile: Array) -> list[Any]:
+    """Tile number `tile` of the slot's span, in each of the slot's arrays."""
+    span = launch.spans[slot]
     huge = span.size >= 2**31
     with jax.enable_x64() if huge else contextlib.nullcontext():
-        first = number.astype(jnp.int64 if huge else jnp.int32) * tile + span.start
-        return ref.at[pl.ds(first, tile)]
+        first = tile.astype(jnp.int64 if huge else jnp.int32) * launch.tile + span.start
+        return [ref.at[pl.ds(first, launch.tile)] for ref in jax.tree.leaves(refs)]
 
 
-def load(ref: Any, span: Span, number: Array, registers: Any, tile: int) -> Array:
-    return plgpu.load(window(ref, span, number, tile), layout=registers, optimized=False)
+def load(refs: Any, launch: Launch, slot: int, tile: Array, registers: Any) -> Any:
+    return jax.tree.structure(refs).unflatten(
+        plgpu.load(window, layout=registers, optimized=False)
+        for window in windows(refs, launch, slot, tile)
+    )
+
+
+def zeros(launch: Launch, dtype: Any, registers: Any) -> Array:
+    return plgpu.layout_cast(jnp.zeros(launch.tile, dtype), registers)
 
 
 def choose(slot: Array, branch: Callable[[int], Any], count: int) -> Any:
@@ -43,19 +84,22 @@ def ragged_end(flat: Array) -> Array:
 
 
 def run(
-    body: Callable[..., None], grid: Sequence[int], interpret: bool, inputs: Any, in_place: Any
+    body: Callable[[Any, Any, Block], None],
+    launch: Launch,
+    interpret: bool,
+    inputs: Any,
+    in_place: Any,
 ) -> Any:
-    """Calls `body(input_refs, in_place_refs, *block)`, and returns the new `in_place`."""
-    names = tuple(f"block{axis}" for axis in range(len(grid)))
+    """Calls `body(input_refs, in_place_refs, block)`, and returns the new `in_place`."""
     tree = jax.tree.structure((inputs, in_place))
 
     def adamw(*refs: Any) -> None:
-        body(*tree.unflatten(refs), *map(lax.axis_index, names))
+        body(*tree.unflatten(refs), _locate(lax.axis_index("block").astype(jnp.uint32), launch))
 
     kernel = plgpu.kernel(
         adamw,
-        grid=tuple(grid),
-        grid_names=names,
+        grid=(launch.grid,),
+        grid_names=("block",),
         interpret=plgpu.InterpretGPUParams() if interpret else None,
         compiler_params=plgpu.CompilerParams(
             # Square roots to 1 ulp and quotients to 2, as in XLA's own GPU code.

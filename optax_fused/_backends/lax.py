@@ -16,7 +16,6 @@ from optax_fused._rule import adam
 from optax_fused._rule.adam import Leaf, Result, Rule
 from optax_fused._rule.survey import Survey, reduce
 
-
 #: On a GPU, up to this many small leaves of one type share a fusion, and so a launch.
 _MOST_LEAVES, _SMALL = 8, 2**20
 _IN_BOUNDS: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}

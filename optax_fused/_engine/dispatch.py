@@ -82,7 +82,7 @@ def measure(
 
         return _on_shards(on_shard, layouts, None, grads)[0]
 
-    kernel = [entry.route.kernel and survey.dtype == jnp.float32 for entry in entries]
+    kernel = [entry.route.survey and survey.dtype == jnp.float32 for entry in entries]
     parts, order = [], []
     for members in _buckets(entries, kernel):
         layouts, chosen = [entries[i].layout for i in members], [grads[i] for i in members]
@@ -96,9 +96,7 @@ def measure(
     return {n: take(jnp.concatenate([part[n] for part in parts]), inverse) for n in survey.names}
 
 
-def _moved(
-    columns: Arrays, entries: Sequence[Entry], leaves: Sequence[Leaf], side: str
-) -> Arrays:
+def _moved(columns: Arrays, entries: Sequence[Entry], leaves: Sequence[Leaf], side: str) -> Arrays:
     """The columns, with each leaf's origin moved by its `"outer"` or `"inner"` split."""
     splits = [getattr(entry.layout, side) for entry in entries]
     if not (axes_of(splits[0]) and any(entry.rule.stochastic for entry in entries)):
@@ -139,9 +137,7 @@ def update(
     entries: Sequence[Entry], implementation: str, columns: Arrays, leaves: Sequence[Leaf]
 ) -> list[Result]:
     """Applies the rule to each leaf, with that leaf's entry in each column."""
-    # Behind `update`, a kernel would write updates for `apply_updates` to read again,
-    # where XLA fuses lax with it into one pass.
-    kernel = [e.route.kernel and (e.rule.in_place or implementation != "auto") for e in entries]
+    kernel = [entry.route.kernel for entry in entries]
     results: dict[int, Result] = {}
     for members in _buckets(entries, kernel):
         # The work is done where the state is, which matters when only the state is sharded.

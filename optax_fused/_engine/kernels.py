@@ -117,7 +117,9 @@ def call(job: Job, *args: Any) -> Any:
     @run.def_vmap
     def run_batched(size: int, batched: Any, *args: Any) -> tuple[Any, Any]:
         whole = jax.tree.map(
-            lambda x, is_batched: x if is_batched else lax.broadcast(x, (size,)), list(args), batched
+            lambda x, is_batched: x if is_batched else lax.broadcast(x, (size,)),
+            list(args),
+            batched,
         )
         if job.implementation == "auto":
             results = jax.vmap(job.on(None))(*whole)

@@ -142,8 +142,10 @@ def make(
         rule = _rule(group, path, leaf, in_place)
         layout = layouts.find(path, next(iter(leaf.stored.values())), hints[path], state.count)
         shape, grad_dtype = np.shape(leaf.grad), jnp.result_type(leaf.grad)
-        route = routing.choose(options.implementation, path, shape, grad_dtype, rule.dtype, layout)
-        entries[path] = Entry(numbers[path], names[path], rule, group.bias_correction, layout, route)
+        route = routing.choose(options.implementation, path, shape, grad_dtype, rule, layout)
+        entries[path] = Entry(
+            numbers[path], names[path], rule, group.bias_correction, layout, route
+        )
     return entries, list(leaves.values())
 
 

@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import ClassVar, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -54,6 +55,15 @@ class Format(abc.ABC):
     def variants(cls) -> list["Format"]:
         """One instance for each set of field names that the format can have."""
         return [cls(amsgrad=False), cls(amsgrad=True)]
+
+    def admit(self, grad: Array) -> tuple[Array, Array]:
+        """The gradient and its square, within the format's range."""
+        square = (grad * grad.conj()).real
+        if (limit := self.gradient_limit) is None:
+            return grad, square
+        # Clamping hides how gradients fall, when float32 would shorten its steps. So the
+        # first moment's limit is lower, and steps out of range err on the short side.
+        return jnp.clip(grad, -0.7 * limit, 0.7 * limit), jnp.minimum(square, limit**2)
 
     @abc.abstractmethod
     def fields(self, dtype: np.dtype) -> dict[str, np.dtype]:

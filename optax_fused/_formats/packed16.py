@@ -28,14 +28,13 @@ from optax_fused._formats.minifloat import (
 _LEAST_EXPONENT = -76
 _NU_BASE = power_of_two_bits(_LEAST_EXPONENT)
 _ORIGIN_BASE = power_of_two_bits(_LEAST_EXPONENT // 2 - 5)
-_NU_TOP = 2**30 - 1
-# Masks in the 32-bit word. The code works there, where the sign is in float32's place.
+# Masks in the 32-bit word. The sign is in float32's place there.
 _LEVEL, _STEPS, _FINE, _NU_MAX = 0x1FF << 22, 0x3F << 16, 0x1F << 11, 0x7FF
 
 
 class Packed16(Format):
     name = "packed16"
-    gradient_limit = 1.75**0.5 * 2.0 ** ((_LEAST_EXPONENT + 127) / 2)
+    gradient_limit = 6e7
     nu_floor = 2.0**_LEAST_EXPONENT
 
     def fields(self, dtype: np.dtype) -> dict[str, np.dtype]:
@@ -71,17 +70,19 @@ class Packed16(Format):
             u = noise.nu >> 24
             lean = u * (255 - u) * row["nu_lean"]
             dither = top_bits(noise.nu, 21) + lean.astype(jnp.int32)
-        nu = jnp.minimum(to_bits(moments.nu) - _NU_BASE + dither, _NU_TOP)
-        level = (nu << 1) & _LEVEL
-        origin = (level >> 2) + _ORIGIN_BASE
+        # The gradient limit keeps nu below the top level.
+        nu = to_bits(moments.nu) - _NU_BASE + dither
+        level = nu & (_LEVEL >> 1)
+        origin = (level >> 1) + _ORIGIN_BASE
         above = to_bits(jnp.abs(moments.mu) + from_bits(origin)) - origin
-        steps = jnp.minimum(above + top_bits(noise.mu, 20), _STEPS << 4) >> 4
-        word = (to_bits(moments.mu) & SIGN_MASK) | level | steps
+        steps = jnp.minimum(above + top_bits(noise.mu, 20), _STEPS << 4)
+        sign = lax.shift_right_logical(to_bits(moments.mu), np.int32(16)) & 0x8000
+        word = ((level + (steps >> 5)) >> 15) | sign
         if self.amsgrad:
-            word = (word & -(1 << 16)) | ((nu >> 5) & _FINE)
+            word = (word << 16) | ((nu >> 5) & _FINE)
         # At the window's floor, mu's rounding noise would be larger than the gradients.
         word = lax.select(nu < 1 << 21, jnp.zeros_like(word), word)
         if moments.nu_max is None:
-            return {"packed16": (word >> 16).astype(jnp.uint16)}
-        nu_max = jnp.clip(to_bits(moments.nu_max) - _NU_BASE + (1 << 18), 0, _NU_TOP)
-        return {"packed32": (word | (nu_max >> 19)).astype(jnp.uint32)}
+            return {"packed16": word.astype(jnp.uint16)}
+        nu_max = jnp.maximum(to_bits(moments.nu_max) - _NU_BASE + (1 << 18), 0) >> 19
+        return {"packed32": (word | (nu_max & _NU_MAX)).astype(jnp.uint32)}

@@ -52,10 +52,12 @@ def _same_sign(a: Array, b: Array) -> Array:
     return (jnp.minimum(a, b) > 0) | (jnp.maximum(a, b) < 0)
 
 
-def adamw(rule: Rule, row: Arrays, p: Array | None, g: Array, old: Moments) -> tuple[Array, Moments]:
-    """Algorithm 2 of Loshchilov and Hutter (2019). The `*_weight` scalars correct bias."""
+def adamw(
+    rule: Rule, row: Arrays, p: Array | None, g: Array, square: Array, old: Moments
+) -> tuple[Array, Moments]:
+    """The update and the new moments of AdamW. The `*_weight` scalars correct bias."""
     mu = row["b1"] * old.mu + row["1-b1"] * g
-    nu = row["b2"] * old.nu + row["1-b2"] * (g * g.conj()).real
+    nu = row["b2"] * old.nu + row["1-b2"] * square
     nu_max = None if old.nu_max is None else jnp.maximum(old.nu_max, nu)
 
     mu_hat = row["mu_weight"] * mu
@@ -90,11 +92,10 @@ def apply(
     for factor in ("grad_shrink", "grad_factor"):
         if factor in row:
             g *= row[factor]
-    if (limit := rule.format.gradient_limit) is not None:
-        g = jnp.clip(g, -limit, limit)
+    g, square = rule.format.admit(g)
 
     p = None if leaf.param is None else rounding.widen(leaf.param, leaf.stored, rule.dtype)
-    update, moments = adamw(rule, row, p, g, rule.format.decode(leaf.stored, row))
+    update, moments = adamw(rule, row, p, g, square, rule.format.decode(leaf.stored, row))
     if not smooth:
         stored = rule.format.encode(moments, row, noise)
     elif rule.format.differentiable:

@@ -44,6 +44,6 @@ def columns(seed: Array, leaves: ArrayLike, clocks: Array, b2: Array) -> dict[st
 
 def draw(row: Arrays, index: Array) -> Noise:
     """The noise of the elements at uint32 `index`. The high bits are the random ones."""
-    hashed = index * _GOLDEN
-    hashed ^= hashed >> 15
+    # A permutation of the indices. Its square term keeps neighbours uncorrelated.
+    hashed = index * (2 * index + 1)
     return Noise(*(hashed * row[f"{n}_multiplier"] + row[f"{n}_offset"] for n in Noise._fields))

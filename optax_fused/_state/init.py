@@ -84,7 +84,9 @@ def init(options: Options, params: Any) -> AdamState:
     # The fields depend on the options alone: `optax.tree_map_params` finds the trees by
     # calling `init` on a placeholder.
     groups = options.groups.values()
-    moments = {field: zeros(field) for field in sorted({f for g in groups for f in _field_names(g)})}
+    moments = {
+        field: zeros(field) for field in sorted({f for g in groups for f in _field_names(g)})
+    }
     length = vector_length(len(leaves))
     seed = options.seed
     small = AdamState(
