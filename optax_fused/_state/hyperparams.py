@@ -68,8 +68,9 @@ def check(name: str, value: Value) -> None:
 
 
 def check_denominator(eps: Any, eps_root: Any) -> None:
-    if any(callable(x) or is_traced(x) for x in (eps, eps_root)):
+    if any(is_function(x) or is_traced(x) for x in (eps, eps_root)):
         return
+    eps, eps_root = (x.segments[:, 2:].min() if callable(x) else x for x in (eps, eps_root))
     if np.any(np.maximum(eps, eps_root) < np.finfo(np.float32).tiny):
         raise ValueError(
             f"eps={eps} and eps_root={eps_root} are both zero in float32, so a gradient of "

@@ -1,0 +1,144 @@
+"""What the tests share: sample trees, a training loop and comparisons."""
+
+import contextlib
+import functools
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import optax_fused as of
+from optax_fused._engine.routing import HAS_GPU_KERNEL
+from optax_fused._formats import FORMATS
+
+ROOT = Path(__file__).parent.parent
+ON_CPU = jax.default_backend() == "cpu"
+#: The kernels that run here. Without the GPU interpreter, "pallas" is the TPU kernel too.
+KERNELS = ["pallas", "pallas_tpu"] if ON_CPU and HAS_GPU_KERNEL else ["pallas"]
+SHAPES = {"bias": (5,), "kernel": (16, 24)}
+
+each_format = pytest.mark.parametrize("moments", FORMATS)
+each_narrow_format = pytest.mark.parametrize("moments", [f for f in FORMATS if f != "float32"])
+each_kernel = pytest.mark.parametrize("kernel", KERNELS)
+each_interface = pytest.mark.parametrize("interface", ["step", "update"])
+each_backend = pytest.mark.parametrize(
+    "implementation", ["lax", pytest.param("pallas", marks=pytest.mark.kernel)]
+)
+
+
+def draw(seed, shapes=SHAPES, dtype=jnp.float32, scale=1.0):
+    """A dict of normal arrays. `dtype` may be a dict too."""
+    rng = np.random.default_rng(seed)
+    dtypes = dtype if isinstance(dtype, dict) else dict.fromkeys(shapes, dtype)
+    return {
+        name: jnp.asarray(np.asarray(scale * rng.normal(size=shape)).astype(dtypes[name]))
+        for name, shape in shapes.items()
+    }
+
+
+def draw_like(seed, params, scale=1.0):
+    shapes, dtypes = ({n: getattr(x, a) for n, x in params.items()} for a in ("shape", "dtype"))
+    return draw(seed, shapes, dtypes, scale)
+
+
+def gradients(params, steps=3, scale=0.1):
+    return [draw_like(100 + step, params, scale) for step in range(steps)]
+
+
+def through_update(tx, grads, state, params, **extra):
+    updates, state = tx.update(grads, state, params, **extra)
+    return optax.apply_updates(params, updates), state
+
+
+def stepper(tx, interface="step", **jit_options):
+    """A jitted `(grads, state, params, **extra) -> (params, state)`."""
+    function = {"step": of.step, "update": through_update}[interface]
+    return jax.jit(functools.partial(function, tx), **jit_options)
+
+
+def train(tx, params, grads, interface="step", state=None, **extra):
+    step, state = stepper(tx, interface), tx.init(params) if state is None else state
+    for one in grads:
+        params, state = step(one, state, params, **extra)
+    return params, state
+
+
+def _pairs(actual, expected):
+    assert jax.tree.structure(actual) == jax.tree.structure(expected)
+    for (keys, a), b in zip(
+        jax.tree.leaves_with_path(actual), jax.tree.leaves(expected), strict=True
+    ):
+        yield jax.tree_util.keystr(keys), np.asarray(a), np.asarray(b)
+
+
+def _wide(x):
+    return x.astype(np.complex128 if np.iscomplexobj(x) else np.float64)
+
+
+def assert_close(actual, expected, tolerance=2e-6):
+    """Equal to `tolerance`, as a share of each leaf's largest value."""
+    for name, a, b in _pairs(actual, expected):
+        scale = np.abs(_wide(b)).max(initial=0)
+        np.testing.assert_allclose(_wide(a), _wide(b), 0, tolerance * scale, err_msg=name)
+
+
+def assert_same_bits(actual, expected):
+    for name, a, b in _pairs(actual, expected):
+        assert (a.dtype, a.shape) == (b.dtype, b.shape), name
+        assert a.tobytes() == b.tobytes(), f"{name}: {np.sum(a != b)} of {a.size} differ"
+
+
+def assert_same_step(actual, expected):
+    """Two programs agree on a step from one state.
+
+    Their float32 results differ in the last bits, as compilers contract products and sums.
+    That tips a narrower value to its other neighbour now and then; wrong random bits or
+    indices would tip a third of them.
+    """
+    for name, a, b in _pairs(actual, expected):
+        assert (a.dtype, a.shape) == (b.dtype, b.shape), name
+        if a.dtype == np.float32:
+            assert_close({name: a}, {name: b})
+        elif "residual" in name:
+            # Its unit is float32's last bit for bfloat16, and an eighth of that for float16.
+            assert np.sum(np.abs(_wide(a) - _wide(b)) > 64) <= 1 + a.size // 20, name
+        else:
+            allowed = 1 + a.size // 200 if "moments" in name or a.dtype.kind in "fV" else 0
+            allowed = 1 + a.size // 20 if "packed32" in name else allowed
+            assert np.sum(a != b) <= allowed, f"{name}: {np.sum(a != b)} of {a.size} differ"
+
+
+@contextlib.contextmanager
+def compilations():
+    """A list that gains an entry for each program that is traced to be compiled."""
+    seen = []
+
+    def listen(event, _seconds, **details):
+        if event.endswith("jaxpr_to_mlir_module_duration"):
+            seen.append(details.get("fun_name"))
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield seen
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+
+
+def python(*arguments, cwd=ROOT, executable=sys.executable, **environment):
+    """Runs Python in a process of its own, and returns what it printed."""
+    done = subprocess.run(
+        [executable, *map(str, arguments)],
+        cwd=cwd,
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout

@@ -1,0 +1,87 @@
+"""Each example and benchmark runs, at a small size."""
+
+import json
+import re
+import subprocess
+import sys
+import time
+from pydoc_data.topics import topics
+
+import pytest
+from support import ROOT, python
+
+pytest.importorskip("flax")
+pytestmark = pytest.mark.slow
+
+TINY = ["--width", 32, "--layers", 1, "--context", 16]
+
+
+def losses(output):
+    return [tuple(map(float, pair)) for pair in re.findall(r"loss (\S+) -> ([\d.]+)", output)]
+
+
+def test_language_model_trains_and_survives_a_kill(tmp_path):
+    def command(folder):
+        options = ["--steps", 300, "--save-every", 20, "--batch", 8, "--out", tmp_path / folder]
+        return ["-m", "examples.language_model", *map(str, TINY + options)]
+
+    def final_checkpoint(folder):
+        return (tmp_path / folder / "packed16/300/losses/metadata").read_text()
+
+    # On a GPU, the model's own gradients vary from run to run.
+    cpu = {"JAX_PLATFORMS": "cpu"}
+    output = python(*command("whole"), **cpu)
+    (first, ours), (_, theirs) = losses(output)
+    assert ours < first / 1.5 and ours == pytest.approx(theirs, abs=0.03)
+    assert "swapped in the cooldown" in output and output.count("compile count 1") == 2
+    assert (tmp_path / "whole/loss.png").stat().st_size
+
+    arguments = [*command("killed"), "--optimizers", "packed16"]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("JAX_PLATFORMS", "cpu")
+        with subprocess.Popen([sys.executable, *arguments], cwd=ROOT) as process:
+            saved = tmp_path / "killed/packed16"
+            while process.poll() is None and not any(p.name.isdigit() and int(p.name) > 150 for p in saved.glob("*")):
+                time.sleep(0.01)
+            process.kill()
+    output = python(*arguments, **cpu)
+    assert 150 < int(re.search(r"resumed at step (\d+)", output)[1]) < 300
+    assert "compile count 1" in output
+    assert final_checkpoint("killed") == final_checkpoint("whole")
+
+
+@pytest.mark.download
+def test_finetune_gpt2(tmp_path):
+    text, saved = tmp_path / "manual.txt", tmp_path / "tuned.msgpack"
+    text.write_text(" ".join(topics["specialnames"].split()), encoding="utf-8")
+    options = ["--model", "distilbert/distilgpt2", "--steps", 6, "--batch", 2, "--context", 32]
+    output = python("-m", "examples.finetune_gpt2", text, *options, "--save", saved)
+    ((before, after),) = losses(output)
+    # Untrained weights would give 10.8.
+    assert after < before < 6
+    assert "491 MB saved" in output and saved.stat().st_size > 3e8
+
+
+@pytest.mark.parametrize("options", [[], ["--float16"]])
+def test_fsdp(options):
+    output = python("-m", "examples.fsdp", "--cpu-devices", 4, "--steps", 60, *TINY, *options)
+    ((first, last),) = losses(output)
+    assert last < first - 1
+    local, whole = map(int, re.search(r"(\d+) kB of (\d+) kB", output).groups())
+    assert local < whole / 3
+    assert ("skipped 0 steps" in output) == (not options)
+
+
+@pytest.mark.parametrize(
+    "name, options, column",
+    [
+        ("speed", ["--trees", "mlp", "--peers"], "x optax"),
+        ("train_step", ["--small", "--cases", "packed16/bf16/step:Optimizer"], "GiB"),
+        ("quality", ["--small", "--variants", "packed16+stochastic"], "float32"),
+    ],
+)
+def test_benchmarks(name, options, column, tmp_path):
+    python("-m", f"examples.benchmarks.{name}", *options, "--json", tmp_path / "results.json")
+    results = json.loads((tmp_path / "results.json").read_text())
+    rows = results["rows"] if name == "speed" else results
+    assert rows and all(row[column] > 0 for row in rows)

@@ -1,0 +1,138 @@
+"""Low-precision moments take the steps that float32 takes, and fail safely."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from support import (
+    assert_close,
+    assert_same_bits,
+    draw,
+    each_backend,
+    each_format,
+    each_narrow_format,
+    gradients,
+    train,
+)
+
+import optax_fused as of
+
+WIDTH, STEPS = 512, 6000
+IN_RANGE, OUT_OF_RANGE = (1e-9, 1e-3, 1e7), (1e-20, 1e-12, 1e9, 1e15)
+
+
+def streams(t):
+    """Four kinds of gradient, whose largest typical size is 1."""
+    keys = jax.random.split(jax.random.key(t))
+    first = jnp.arange(WIDTH) % 32 == 0
+    sizes = {
+        "steady": 1.0,
+        "drop": jnp.where(first | (t < STEPS // 4), 1, 0.1),
+        "outliers": jnp.where(first, 1, 1e-3),
+        "sparse": jax.random.uniform(keys[0], (WIDTH,)) < 0.01,
+    }
+    return {name: size * jax.random.normal(keys[1], (WIDTH,)) for name, size in sizes.items()}
+
+
+@functools.cache
+def update_rms(moments, amsgrad):
+    """From `(b2, scale)` to each stream's RMS update over the last 500 steps."""
+
+    @jax.jit
+    def run(b2, scale):
+        tx = of.scale_by_adam(b2=b2, moments=moments, amsgrad=amsgrad)
+
+        def body(state, t):
+            updates, state = tx.update(jax.tree.map(lambda g: g * scale, streams(t)), state)
+            return state, jnp.array([jnp.mean(u**2) for u in updates.values()])
+
+        squares = jax.lax.scan(body, tx.init(streams(0)), jnp.arange(STEPS))[1]
+        return jnp.sqrt(squares[-500:].mean(0))
+
+    return functools.cache(lambda b2, scale: np.asarray(run(b2, scale)))
+
+
+@each_narrow_format
+@pytest.mark.parametrize("amsgrad", [False, True])
+@pytest.mark.parametrize("b2", [0.95, 0.999])
+def test_steps_keep_their_length(moments, amsgrad, b2):
+    for scale in IN_RANGE + OUT_OF_RANGE:
+        ours, exact = (update_rms(name, amsgrad)(b2, scale) for name in (moments, "float32"))
+        assert np.all(ours <= 1.15 * exact), (scale, ours / exact)
+        assert scale in OUT_OF_RANGE or np.all(ours >= 0.9 * exact), (scale, ours / exact)
+
+
+@pytest.mark.parametrize(
+    "moments, size", [("float32", 8), ("bfloat16", 4), ("float8", 3), ("packed16", 2)]
+)
+def test_bytes_for_each_parameter(moments, size):
+    arrays = jax.tree.leaves(of.adamw(0.1, moments=moments).init(jnp.ones((3, 5))).moments)
+    assert {x.shape for x in arrays} == {(3, 5)}
+    assert sum(x.dtype.itemsize for x in arrays) == size
+
+
+@each_format
+def test_the_second_moment_rises_and_decays(moments):
+    tx, params = of.adamw(1e-3, moments=moments), jnp.ones(4096, jnp.bfloat16)
+
+    @jax.jit
+    def hold(grad, state):
+        grads = jnp.full_like(params, grad)
+        return jax.lax.fori_loop(0, 3000, lambda _, s: tx.update(grads, s, params)[1], state)
+
+    risen = hold(1.0, tx.init(params))
+    assert of.get_moments(risen)[1].mean() == pytest.approx(0.950, rel=0.02)
+    assert of.get_moments(hold(0.0, risen))[1].mean() == pytest.approx(0.047, rel=0.04)
+
+
+@each_format
+def test_a_gradient_of_zero_moves_only_the_decay(moments):
+    params = draw(0)
+    zeros = [jax.tree.map(jnp.zeros_like, params)] * 40
+    result, state = train(of.adamw(0.1, b2=0.9, weight_decay=0.1, moments=moments), params, zeros)
+    assert_close(result, jax.tree.map(lambda p: p * 0.99**40, params))
+    assert not any(mu.any() for mu in of.get_moments(state)[0].values())
+    assert all(nu.max() < 1e-30 for nu in of.get_moments(state)[1].values())
+
+
+@each_format
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+@pytest.mark.parametrize("options", [{}, {"clip_norm": 0.1, "amsgrad": True}])
+def test_a_nan_harms_its_own_parameter_alone(moments, dtype, options):
+    tx, params = of.adamw(0.1, moments=moments, **options), draw(0, dtype=dtype)
+    results = []
+    for value in 0.0, jnp.nan:
+        grads = gradients(params)
+        grads[1]["kernel"] = grads[1]["kernel"].at[3, 4].set(value)
+        results.append(train(tx, params, grads)[0])
+    clean, hit = results
+    assert jnp.isnan(hit["kernel"][3, 4])
+    assert_same_bits(hit | {"kernel": hit["kernel"].at[3, 4].set(clean["kernel"][3, 4])}, clean)
+
+
+@each_narrow_format
+def test_the_update_uses_the_moments_before_rounding(moments):
+    params = draw(0)
+    first = [train(of.adamw(0.1, moments=m), params, gradients(params, 1))[0] for m in (moments, "float32")]
+    assert_close(*first)
+
+
+@each_backend
+def test_a_spike_does_not_saturate_float8(implementation):
+    tx, small = of.adamw(0.1, moments="float8", implementation=implementation), jnp.full(128, 1e-3)
+    result, state = train(tx, jnp.zeros(128), [small, small.at[0].set(1e6), small, small])
+    mu, nu = of.get_moments(state)
+    assert (mu[0], nu[0]) == pytest.approx((0.1 * 0.81e6, 1e9 * 0.998), rel=0.1)
+    # Its neighbours' second moments fall below the leaf's range, and their steps stay short.
+    assert jnp.abs(result).max() <= 4 * 0.1 * 1.01
+
+
+@each_narrow_format
+def test_the_seed_fixes_the_bits(moments):
+    params = draw(0)
+    step = jax.jit(lambda s: train(of.adamw(0.1, moments=moments, seed=s), params, [params])[1].moments)
+    assert_same_bits(step(1), step(1))
+    first, second = (jax.tree.leaves(step(seed))[-1] for seed in (1, 2))
+    assert np.mean(first != second) > 0.2

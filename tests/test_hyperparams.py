@@ -1,0 +1,121 @@
+"""Hyperparameters are state: changing one takes effect, and compiles nothing."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from support import (
+    assert_close,
+    compilations,
+    draw,
+    each_backend,
+    each_format,
+    each_interface,
+    gradients,
+    stepper,
+    train,
+)
+
+import optax_fused as of
+from optax_fused import schedules
+
+
+def rate_taken(step, state):
+    """With a constant gradient and no decay, a step's length is the rate."""
+    result, state = step(jnp.ones(()), state, jnp.zeros(()))
+    return -float(result), state
+
+
+@each_backend
+def test_one_compile_across_changes(implementation):
+    tx = optax.chain(optax.clip(9.0), of.adamw(0.1, clip_norm=1.0, implementation=implementation))
+    step, state = stepper(tx), tx.init(jnp.zeros(()))
+    changes = [
+        ({}, 0.1),
+        ({"learning_rate": 2}, 2.0),
+        ({"learning_rate": schedules.linear(1.0, 0.0, 4)}, 0.5),
+        ({"learning_rate": schedules.warmup_cosine(0.0, 1.0, 4, 9)}, 0.75),
+        ({"learning_rate": jnp.float32(0.3), "weight_decay": 0.1, "clip_norm": 5}, 0.3),
+        ({"eps": schedules.constant(1.0), "eps_root": np.float64(3.0)}, 0.1),
+    ]
+    with compilations() as seen:
+        for values, expected in changes:
+            taken, state = rate_taken(step, of.set_hyperparams(state, **values))
+            assert taken == pytest.approx(expected, rel=1e-5)
+    assert seen.count("jit(step)") == 1
+
+
+@each_format
+@each_interface
+def test_one_compile_with_narrow_and_weakly_typed_parameters(moments, interface):
+    tx = of.adamw(1, weight_decay=0, moments=moments)
+    params = {"narrow": jnp.ones(4096, jnp.bfloat16), "wide": jnp.ones(3)}
+    if interface == "step":
+        params["weak"] = jnp.asarray(1.0)
+    grads = jax.tree.map(lambda p: jnp.zeros(p.shape), params)
+    step = stepper(tx, interface)
+    with compilations() as seen:
+        params, state = step(grads, tx.init(params), params)
+        params, _ = step(grads, of.set_hyperparams(state, weight_decay=0.1), params)
+    assert sum("step" in name or "through_update" in name for name in seen) == 1
+    for param in params.values():
+        assert param.astype(jnp.float32).mean() == pytest.approx(0.9, abs=2e-4)
+
+
+def test_betas_stay_float32_beside_bfloat16_parameters():
+    params = draw(0, dtype=jnp.bfloat16)
+    result, state = train(of.adamw(1e-3), params, gradients(params, 1))
+    assert of.get_hyperparams(state)["b2"] == np.float32(0.999)
+    assert all(jnp.isfinite(x).all() for x in result.values())
+
+
+@pytest.mark.parametrize("rate", [schedules.linear(1.0, 0.0, 4), optax.linear_schedule(1.0, 0.0, 4)])
+def test_get_gives_the_next_value_and_set_overrides_it(rate):
+    tx = of.adamw(rate)
+    step, state = stepper(tx), tx.init(jnp.zeros(()))
+    for t, expected in enumerate([1.0, 0.75, 0.125, 0.125]):
+        if t == 2:
+            state = of.set_hyperparams(state, learning_rate=0.125)
+        assert of.get_hyperparams(state)["learning_rate"] == expected
+        taken, state = rate_taken(step, state)
+        assert taken == pytest.approx(expected, rel=1e-5)
+
+
+def test_functions_work_for_every_hyperparameter():
+    params = draw(0)
+    values = {"learning_rate": 0.1, "b1": 0.5, "b2": 0.9, "eps": 0.1, "eps_root": 0.01}
+    functions = {name: (lambda t, x=x: x / (1 + t)) for name, x in values.items()}
+    ours, theirs = of.adamw(**functions), optax.inject_hyperparams(optax.adamw)(**functions)
+    assert_close(*(train(tx, params, gradients(params))[0] for tx in (ours, theirs)))
+
+
+def test_get_and_set_work_inside_jit_and_wrappers():
+    tx = optax.MultiSteps(optax.apply_if_finite(optax.chain(of.adamw(0.5)), 3), 2)
+
+    @jax.jit
+    def decay(state):
+        rate = of.get_hyperparams(state)["learning_rate"]
+        return of.set_hyperparams(state, learning_rate=schedules.linear(rate / 2, 0, 9), b1=rate)
+
+    values = of.get_hyperparams(decay(tx.init(draw(0))))
+    assert (values["learning_rate"], values["b1"]) == (0.25, 0.5)
+
+
+def test_groups_follow_the_default_unless_they_have_a_value():
+    groups = {"own": {"learning_rate": 1.0}, "heir": {"b1": 0.5}}
+    state = of.adamw(2.0, groups=groups, labels={"bias": "own", "kernel": "heir"}).init(draw(0))
+
+    def rates():
+        return [of.get_hyperparams(state, g)["learning_rate"] for g in (None, "own", "heir")]
+
+    state = of.set_hyperparams(state, learning_rate=3.0)
+    assert rates() == [3, 1, 3]
+    state = of.set_hyperparams(state, "heir", learning_rate=4.0)
+    state = of.set_hyperparams(state, learning_rate=5.0)
+    assert rates() == [5, 1, 4]
+
+
+def test_the_state_outranks_the_constructors_numbers():
+    state = of.adamw(0.25).init(jnp.zeros(()))
+    assert rate_taken(stepper(of.adamw(9.0)), state)[0] == pytest.approx(0.25, rel=1e-5)

@@ -1,0 +1,180 @@
+"""The kernels agree with lax, and lower for hardware that is not here."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import (
+    FORMATS,
+    HAS_GPU_KERNEL,
+    ON_CPU,
+    assert_same_bits,
+    assert_same_step,
+    draw,
+    draw_like,
+    each_format,
+    each_interface,
+    each_kernel,
+    gradients,
+    stepper,
+    train,
+)
+
+import optax_fused as of
+from examples.benchmarks import gpt
+from examples.benchmarks.trees import TREES
+from optax_fused._backends import gpu_launches
+
+pytestmark = pytest.mark.kernel
+
+DTYPES = [jnp.float32, jnp.bfloat16, jnp.float16]
+EVERYTHING = {
+    "amsgrad": True,
+    "nesterov": True,
+    "cautious_weight_decay": True,
+    "clip_norm": 1.0,
+    "skip_nonfinite": True,
+}
+PLATFORMS = ["tpu", "cuda"] if HAS_GPU_KERNEL else ["tpu"]
+
+
+def compare(kernel, params, options, interface="step", **extra):
+    """Takes one step through the kernel and one through lax, from a state in mid-run."""
+    reference, tx = (of.adamw(0.1, **options, implementation=i) for i in ("lax", kernel))
+    step, grads = stepper(reference, interface), gradients(params)
+    state = reference.init(params)
+    for one in grads[:2]:
+        params, state = step(one, state, params, **extra)
+    expected = step(grads[2], state, params, **extra)
+    actual = stepper(tx, interface, donate_argnums=(1, 2))(grads[2], state, params, **extra)
+    assert_same_step(actual, expected)
+
+
+@each_kernel
+@each_format
+def test_every_format(kernel, moments):
+    params = draw(0, {"a": (8, 128), "b": (8, 128), "ragged": (3, 111)}, jnp.bfloat16)
+    compare(kernel, params, {"moments": moments})
+
+
+@each_kernel
+@settings(max_examples=8 if ON_CPU else 24)
+@given(
+    shape=st.lists(st.integers(1, 20), max_size=3).map(tuple),
+    dtype=st.sampled_from(DTYPES),
+    interface=st.sampled_from(["step", "update"]),
+    options=st.fixed_dictionaries(
+        {
+            "moments": st.sampled_from(list(FORMATS)),
+            "param_rounding": st.sampled_from(["stochastic", "nearest", "compensated"]),
+        },
+        optional={name: st.just(value) for name, value in EVERYTHING.items()},
+    ),
+)
+def test_any_shape_dtype_and_options(kernel, shape, dtype, interface, options):
+    compare(kernel, draw(0, {"w": shape}, dtype), options, interface)
+
+
+@each_kernel
+@each_interface
+def test_leaves_of_one_launch_read_their_own_rows(kernel, interface):
+    params = draw(0, {"a": (128,), "b": (2, 128), "c": (128,), "d": (131,)}, jnp.bfloat16)
+    options = EVERYTHING | {
+        "moments": "float8",
+        "groups": {"slow": {"learning_rate": 0.01, "b1": 0.5}},
+        "labels": {"a": "slow", "b": "default", "c": "default", "d": "slow"},
+        "mask": {"a": True, "b": False, "c": True, "d": True},
+        "weight_decay": 0.5,
+    }
+    active = {"a": True, "b": True, "c": False, "d": True}
+    compare(kernel, params, options, interface, active=active, grad_scale=4.0)
+
+
+@each_kernel
+def test_a_skipped_step_keeps_every_bit(kernel):
+    tx = of.adamw(0.1, moments="packed16", skip_nonfinite=True, implementation=kernel)
+    params, step = draw(0, {"w": (130,)}, jnp.bfloat16), stepper(tx)
+    params, state = step(draw_like(1, params), tx.init(params), params)
+    for position in 5, 129:
+        result, after = step({"w": params["w"].at[position].set(jnp.inf)}, state, params)
+        assert_same_bits((result, after), (params, state._replace(skipped=state.skipped + 1)))
+
+
+@pytest.mark.skipif(not (ON_CPU and HAS_GPU_KERNEL), reason="needs the GPU interpreter")
+def test_gpu_blocks_that_take_several_tiles(monkeypatch):
+    monkeypatch.setattr(gpu_launches, "_ENOUGH_BLOCKS", 2)
+    params = draw(0, {"a": (5, 1024), "b": (17 * 1024 + 256 + 3,)}, jnp.bfloat16)
+    compare("pallas", params, {"moments": "packed16", "clip_norm": 1.0})
+
+
+@pytest.mark.skipif(not ON_CPU, reason="needs the TPU interpreter")
+@pytest.mark.parametrize("shape", [(70001,), (300, 260), (33, 2100), (3, 100, 300)])
+def test_tpu_leaves_of_several_ragged_blocks(shape):
+    compare("pallas_tpu", draw(0, {"w": shape}, jnp.bfloat16), {"moments": "packed16"})
+
+
+@pytest.mark.skipif(ON_CPU, reason="too large for an interpreter")
+@pytest.mark.parametrize("moments", ["float32", "float8", "packed16"])
+def test_real_shapes(moments):
+    shapes = sorted({*TREES["gpt2"], *TREES["vit"]})
+    params = draw(0, {str(shape): shape for shape in shapes}, jnp.bfloat16)
+    compare("pallas", params, {"moments": moments, "clip_norm": 1.0})
+
+
+@pytest.mark.skipif(ON_CPU, reason="needs 22 GB on an accelerator")
+def test_a_leaf_of_more_than_two_billion_elements():
+    tx = of.adamw(0.25, weight_decay=0.0, moments="packed16", clip_norm=1e9, implementation="pallas")
+    params, grads = (jnp.full((2**16 + 1, 2**15 + 3), x, jnp.bfloat16) for x in (1, 2))
+    params, state = stepper(tx, donate_argnums=(1, 2))(grads, tx.init(params), params)
+    assert state.grad_norm == pytest.approx(2 * params.size**0.5, rel=1e-4)
+    assert params.mean(dtype=jnp.float32) == pytest.approx(0.75, rel=1e-4)
+    assert 0.74 < params.min() <= params.max() < 0.76
+
+
+def lowered_text(tx, params, platform, interface="step"):
+    traced = stepper(tx, interface).trace(params, jax.eval_shape(tx.init, params), params)
+    return traced.lower(lowering_platforms=(platform,)).as_text()
+
+
+def kernel_calls(text):
+    return text.count("@mosaic_gpu") + text.count("@tpu_custom_call")
+
+
+@each_format
+@pytest.mark.parametrize("platform", PLATFORMS)
+@pytest.mark.parametrize(
+    "interface, dtype, options",
+    [
+        ("step", jnp.bfloat16, {}),
+        ("update", jnp.float16, EVERYTHING),
+        ("step", jnp.bfloat16, {"param_rounding": "compensated"}),
+    ],
+)
+def test_lowers(moments, platform, interface, dtype, options):
+    tx = of.adamw(0.1, moments=moments, **options, implementation="pallas")
+    params = [jax.ShapeDtypeStruct((50257, 768), dtype), jax.ShapeDtypeStruct((), jnp.float32)]
+    assert kernel_calls(lowered_text(tx, params, platform, interface)) >= 2
+
+
+@pytest.mark.skipif(not ON_CPU, reason="the model asks for cuDNN on a GPU")
+@each_format
+def test_a_whole_lax_train_step_lowers_for_tpu(moments):
+    tx = of.adamw(0.1, moments=moments, **EVERYTHING)
+    params = jax.eval_shape(functools.partial(gpt.init, jax.random.key(0), 256, 64, 1, 8))
+
+    def train_step(params, tokens):
+        return train(tx, params, [jax.grad(gpt.loss)(params, tokens)])
+
+    traced = jax.jit(train_step).trace(params, np.zeros((2, 9), np.int32))
+    text = traced.lower(lowering_platforms=("tpu",)).as_text()
+    assert "dot_general" in text and not kernel_calls(text)
+
+
+@pytest.mark.skipif(HAS_GPU_KERNEL, reason="for a jax without the GPU kernel")
+def test_an_old_jax_refuses_the_gpu_kernel():
+    with pytest.raises(ValueError, match=r"needs jax 0\.11\.2"):
+        lowered_text(of.adamw(0.1, implementation="pallas"), draw(0), "cuda")

@@ -1,0 +1,216 @@
+"""Results do not depend on the mesh, and a step moves no large array between devices."""
+
+import functools
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+from support import (
+    HAS_GPU_KERNEL,
+    KERNELS,
+    assert_same_bits,
+    assert_same_step,
+    compilations,
+    draw,
+    each_backend,
+    each_format,
+    gradients,
+    stepper,
+    train,
+)
+
+import optax_fused as of
+
+DEVICES = jax.device_count()
+GRID = (DEVICES // 2, 2) if DEVICES % 2 == 0 else (DEVICES, 1)
+SPECS = {"both": P("x", "y"), "last": P(None, ("x", "y")), "none": P()}
+SHAPES = {"both": (8 * GRID[0], 50), "last": (9, 16 * DEVICES), "none": (7,)}
+PARAMS = draw(0, SHAPES, jnp.bfloat16)
+GRADS = gradients(PARAMS, 2)
+REPLICATED = dict.fromkeys(SPECS, P())
+
+each_mesh = pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+several_devices = pytest.mark.skipif(DEVICES == 1, reason="needs several devices")
+
+
+def make_mesh(kind):
+    return jax.make_mesh(GRID, ("x", "y"), (AxisType[kind],) * 2)
+
+
+def named(mesh, specs=SPECS):
+    return {name: NamedSharding(mesh, spec) for name, spec in specs.items()}
+
+
+def adamw(moments, **options):
+    return of.adamw(0.1, moments=moments, clip_norm=1.0, skip_nonfinite=True, **options)
+
+
+@functools.cache
+def unsharded(moments):
+    """The parameters and the state after each of two steps on one device."""
+    tx = adamw(moments, implementation="lax")
+    first = train(tx, PARAMS, GRADS[:1])
+    return first, train(tx, first[0], GRADS[1:], state=first[1])
+
+
+def second_step(step, moments, param_shardings, state_shardings):
+    """Checks a sharded step against the unsharded one, and returns its arguments."""
+    (params, state), expected = unsharded(moments)
+    placed = param_shardings, state_shardings, param_shardings
+    arguments = jax.device_put((GRADS[1], state, params), placed)
+    actual = step(*arguments)
+    assert_same_step(actual, expected)
+    for leaf, before in zip(*map(jax.tree.leaves, (actual, arguments[:0:-1])), strict=True):
+        assert leaf.sharding.is_equivalent_to(before.sharding, leaf.ndim)
+        copies = {}
+        for shard in leaf.addressable_shards:
+            assert_same_bits(shard.data, copies.setdefault(str(shard.index), shard.data))
+    return arguments
+
+
+def collectives(step, *arguments):
+    """Each collective in the compiled program, with its largest array's size."""
+    text = step.lower(*arguments).compile().as_text()
+    found = re.findall(r"= (.*?) (all-\S+?|collective-permute|reduce-scatter)(?:-start)?\(", text)
+    return [
+        (name, max(np.prod([*map(int, re.findall(r"\d+", d))]) for d in re.findall(r"\[(.*?)\]", types)))
+        for types, name in found
+    ]
+
+
+@each_mesh
+@each_format
+def test_lax_on_a_mesh(kind, moments):
+    tx, shardings = adamw(moments), named(make_mesh(kind))
+    step, state = stepper(tx), of.state_shardings(tx, jax.device_put(PARAMS, shardings))
+    arguments = second_step(step, moments, shardings, state)
+    for name, size in collectives(step, *arguments):
+        assert name == "all-reduce" and size <= len(PARAMS)
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize(
+    "kind, moments, kernel", [("Auto", "float8", KERNELS[0]), ("Explicit", "packed16", KERNELS[0]), ("Explicit", "float8", KERNELS[-1])]
+)
+def test_kernels_on_a_mesh(kind, moments, kernel):
+    shardings = named(make_mesh(kind))
+    tx = adamw(moments, implementation=kernel, shardings=shardings if kind == "Auto" else None)
+    state = of.state_shardings(tx, jax.device_put(PARAMS, shardings))
+    second_step(stepper(tx), moments, shardings, state)
+
+
+@each_mesh
+@each_backend
+def test_state_sharded_over_replicated_parameters(kind, implementation):
+    mesh = make_mesh(kind)
+    tx = adamw("packed16", shardings=named(mesh), implementation=implementation)
+    params = jax.device_put(PARAMS, named(mesh, REPLICATED))
+    assert {n: x.sharding.spec for n, x in tx.init(params).moments["packed16"].items()} == SPECS
+    second_step(stepper(tx), "packed16", named(mesh, REPLICATED), of.state_shardings(tx, params))
+
+
+@each_backend
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_inside_a_users_shard_map(implementation, check_vma):
+    mesh = make_mesh("Auto")
+    tx = adamw("float8", shardings=SPECS, implementation=implementation)
+    state = of.state_shardings(tx, jax.device_put(PARAMS, named(mesh)))
+    specs = jax.tree.map(lambda sharding: sharding.spec, state)
+    step = jax.shard_map(
+        functools.partial(of.step, tx),
+        mesh=mesh,
+        in_specs=(SPECS, specs, SPECS),
+        out_specs=(SPECS, specs),
+        check_vma=check_vma,
+    )
+    second_step(jax.jit(step), "float8", named(mesh), state)
+
+
+def test_shard_map_needs_no_hint_for_rows():
+    mesh, tx = make_mesh("Auto"), adamw("float8")
+    rows = REPLICATED | {"both": P("x")}
+    state = of.state_shardings(tx, jax.device_put(PARAMS, named(mesh, rows)))
+    specs = jax.tree.map(lambda sharding: sharding.spec, state)
+    step = jax.shard_map(
+        functools.partial(of.step, tx), mesh=mesh, in_specs=(rows, specs, rows), out_specs=(rows, specs)
+    )
+    second_step(jax.jit(step), "float8", named(mesh, rows), state)
+
+
+@each_backend
+def test_pmap_with_replicas(implementation):
+    tx = adamw("packed16", implementation=implementation)
+    (params, state), expected = unsharded("packed16")
+    copies = jax.tree.map(lambda x: np.stack([x] * DEVICES), (GRADS[1], state, params))
+    actual = jax.device_get(jax.pmap(functools.partial(of.step, tx), "i")(*copies))
+    first, last = (jax.tree.map(lambda x, i=i: x[i], actual) for i in (0, -1))
+    assert_same_step(first, expected)
+    assert_same_bits(first, last)
+
+
+def test_pmap_with_shards():
+    params = draw(0, {"w": (4 * DEVICES, 30)}, jnp.bfloat16)
+    grads = gradients(params, 1)
+    expected, state = train(adamw("float8"), params, grads)
+    tx = adamw("float8", shardings=P("i"))
+    split = jax.tree.map(lambda x: x.reshape(DEVICES, 4, 30), (params, grads))
+    actual, states = jax.pmap(functools.partial(train, tx), "i")(*split)
+    assert_same_step({"w": np.asarray(actual["w"]).reshape(-1, 30)}, expected)
+    np.testing.assert_allclose(states.grad_norm, np.full(DEVICES, state.grad_norm), rtol=1e-6)
+
+
+@each_mesh
+@pytest.mark.parametrize("how", ["eager", "jit", "abstract"])
+def test_init_shards_the_state_and_the_step_compiles_once(kind, how):
+    mesh = make_mesh(kind)
+    tx = optax.chain(optax.ema(0.5), adamw("float8", param_rounding="compensated"))
+    params = jax.device_put(PARAMS, named(mesh))
+    abstract = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), params)
+    wanted = of.state_shardings(tx, abstract)
+    init = {"eager": tx.init, "jit": jax.jit(tx.init), "abstract": jax.jit(tx.init, out_shardings=wanted)}
+    state = init[how](params)
+    for tree in state[1].moments.values():
+        assert all(x.sharding.is_equivalent_to(params[n].sharding, x.ndim) for n, x in tree.items())
+
+    step, state, grads = stepper(tx), jax.device_put(state[:1], wanted[:1]) + state[1:], params
+    with compilations() as seen:
+        for rate in 0.1, 0.2, 0.3:
+            params, state = step(grads, state, params)
+            state = of.set_hyperparams(state, learning_rate=rate)
+    assert seen.count("jit(step)") == 1
+
+
+@several_devices
+def test_an_auto_mesh_without_a_hint_gets_no_kernel(capsys):
+    mesh = make_mesh("Auto")
+    params = jax.device_put(PARAMS, named(mesh))
+    of.describe(adamw("packed16"), params)
+    assert "lax (an Auto mesh hides the layout; pass shardings=)" in capsys.readouterr().out
+    with pytest.raises(ValueError, match="shardings="):
+        train(adamw("packed16", implementation="pallas"), params, [params])
+
+
+@several_devices
+def test_a_hint_that_does_not_fit_raises():
+    tx = adamw("float32", shardings=NamedSharding(make_mesh("Auto"), P("z" if DEVICES == 7 else ("x", "y"))))
+    with pytest.raises(ValueError, match=r"at none.*\(7,\)"):
+        tx.init({"none": PARAMS["none"]})
+
+
+@pytest.mark.kernel
+@each_mesh
+@pytest.mark.parametrize("platform", ["tpu", "cuda"] if HAS_GPU_KERNEL else ["tpu"])
+def test_programs_for_many_accelerators_lower_with_a_kernel_on_each_shard(kind, platform):
+    shardings = named(make_mesh(kind))
+    tx = adamw("float8", shardings=shardings, implementation="pallas")
+    params = jax.device_put(PARAMS, shardings)
+    traced = stepper(tx).trace(params, tx.init(params), params)
+    text = traced.lower(lowering_platforms=(platform,)).as_text()
+    assert {"cuda": "@mosaic_gpu", "tpu": "@tpu_custom_call"}[platform] in text
+    assert "manual_computation" in text or DEVICES == 1
+    assert not re.search("all_gather|all_to_all", text)
