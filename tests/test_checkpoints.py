@@ -93,17 +93,23 @@ def test_another_format_or_other_leaves_raise(save, tmp_path):
             {"gain": PARAMS["bias"], "kernel": PARAMS["kernel"]},
         )
     ]
-    # The same fields, but on other leaves.
-    states += [
-        of.adamw(0.1, groups={"low": {"moments": "packed16"}}, labels=labels).init(PARAMS)
-        for labels in ({"bias": "low", "kernel": "default"}, {"bias": "default", "kernel": "low"})
-    ]
     states.append(optax.adamw(0.1).init(PARAMS))
     restores = [save(state, tmp_path / str(i)) for i, state in enumerate(states)]
     for source, target in itertools.permutations(range(len(states)), 2):
         with pytest.raises((ValueError, KeyError)):
             restores[source](states[target])
             pytest.fail(f"state {source} was restored as state {target}")
+
+
+@each_library
+def test_formats_that_swapped_leaves_raise_by_the_first_step(save, tmp_path):
+    old, new = (
+        of.adamw(0.1, groups={"low": {"moments": "packed16"}}, labels=labels)
+        for labels in ({"bias": "low", "kernel": "default"}, {"bias": "default", "kernel": "low"})
+    )
+    restore = save(old.init(PARAMS), tmp_path)
+    with pytest.raises((ValueError, AttributeError)):
+        of.step(new, PARAMS, restore(new.init(PARAMS)), PARAMS)
 
 
 @each_library

@@ -20,7 +20,7 @@ from support import (
 import optax_fused as of
 
 WIDTH, STEPS = 512, 6000
-IN_RANGE, OUT_OF_RANGE = (1e-9, 1e-3, 1e7), (1e-20, 1e-12, 1e9, 1e15)
+IN_RANGE, OUT_OF_RANGE = (1e-9, 1e-3, 1e7), (1e-20, 1e-12, 1e8, 1e9, 1e15)
 
 
 def streams(t):

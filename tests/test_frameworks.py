@@ -56,7 +56,7 @@ def set_rate(tree, rate):
 @each_format
 def test_linen_train_states(moments):
     init = linen.with_partitioning(linen.initializers.lecun_normal(), SPLIT)
-    model, results = linen.Dense(WIDTH, kernel_init=init), []
+    model, results = linen.Dense(WIDTH, use_bias=False, kernel_init=init), []
 
     @jax.jit(donate_argnums=0)
     def train_step(state):

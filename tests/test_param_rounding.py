@@ -27,7 +27,7 @@ def test_small_updates_and_decay_add_up(dtype, interface, rounding, grad, decay)
     result = after_200_steps(tx, interface, jnp.ones(4096, dtype), grad)
     expected = 1 - 0.2 * grad if grad else (1 - 1e-4) ** 200
     # Compensated parameters are all equal, and within half a spacing of their master.
-    assert result.mean() == pytest.approx(expected, abs=jnp.finfo(dtype).eps / 4 if rounding else 5e-4)
+    assert result.mean() == pytest.approx(expected, abs=float(jnp.finfo(dtype).eps) / 4 if rounding else 5e-4)
 
 
 def test_nearest_loses_small_updates():
@@ -39,7 +39,8 @@ def test_nearest_loses_small_updates():
 @each_interface
 def test_compensated_is_the_rounded_master_weight(dtype, interface):
     params = draw(0, {"w": (4096,)}, dtype, scale=0.02)
-    grads, tx = gradients(params, 30), of.adamw(1e-3, param_rounding="compensated")
+    grads = gradients(draw(0, {"w": (4096,)}), 30)
+    tx = of.adamw(1e-3, param_rounding="compensated")
     result = np.asarray(train(tx, params, grads, interface)[0]["w"], np.float64)
     master = train(tx, {"w": params["w"].astype(jnp.float32)}, grads)[0]["w"]
     half_spacing = np.abs(master) * float(jnp.finfo(dtype).eps) / 2

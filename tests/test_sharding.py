@@ -111,7 +111,10 @@ def test_state_sharded_over_replicated_parameters(kind, implementation):
     tx = adamw("packed16", shardings=named(mesh), implementation=implementation)
     params = jax.device_put(PARAMS, named(mesh, REPLICATED))
     assert {n: x.sharding.spec for n, x in tx.init(params).moments["packed16"].items()} == SPECS
-    second_step(stepper(tx), "packed16", named(mesh, REPLICATED), of.state_shardings(tx, params))
+    shardings = named(mesh, REPLICATED), of.state_shardings(tx, params)
+    # On an Auto mesh, the compiler would leave the new parameters sharded.
+    step = stepper(tx, out_shardings=shardings) if kind == "Auto" else stepper(tx)
+    second_step(step, "packed16", *shardings)
 
 
 @each_backend
@@ -197,7 +200,7 @@ def test_an_auto_mesh_without_a_hint_gets_no_kernel(capsys):
 
 @several_devices
 def test_a_hint_that_does_not_fit_raises():
-    tx = adamw("float32", shardings=NamedSharding(make_mesh("Auto"), P("z" if DEVICES == 7 else ("x", "y"))))
+    tx = adamw("float32", shardings=NamedSharding(make_mesh("Auto"), P(("x", "y"))))
     with pytest.raises(ValueError, match=r"at none.*\(7,\)"):
         tx.init({"none": PARAMS["none"]})
 

@@ -50,7 +50,7 @@ def _betas(state: AdamState) -> tuple[Array, Array]:
 @functools.partial(jax.jit, static_argnums=0)
 def _decode(format_: Format, fields: Arrays, scales: Arrays) -> Moments:
     fields = {name: x for name, x in fields.items() if name != RESIDUAL}
-    row = format_.columns({"b2": jnp.zeros(())}, scales, scales)
+    row = format_.columns(scales, scales)
     mu, *squares = format_.decode(fields, row)
     return Moments(mu, *jax.tree.map(lambda x: jnp.where(x <= format_.nu_floor, 0, x), squares))
 
@@ -64,10 +64,10 @@ def _encode(
         mu, *squares = moments
         mu *= limit / jnp.maximum(jnp.sqrt(moments.nu), limit)
         moments = Moments(mu, *jax.tree.map(lambda x: jnp.minimum(x, limit**2), squares))
-    scales, b2 = format_.fit_scales(moments), jnp.ones(())
-    row = format_.columns({"b2": b2}, scales, scales)
-    row |= noise.columns(seed, jnp.asarray(number), jnp.asarray(-1), b2)
-    index = block_index(moments.mu.shape, map(wrap, strides_of(moments.mu.shape)), 0)
+    scales = format_.fit_scales(moments)
+    row = format_.columns(scales, scales)
+    row |= noise.columns(seed, jnp.asarray(number), jnp.asarray(-1))
+    index = block_index(moments.mu, map(wrap, strides_of(moments.mu.shape)), 0)
     fields = format_.encode(moments, row, noise.draw(row, index))
     return {n: reshard_like(x.astype(like[n].dtype), like[n]) for n, x in fields.items()}, scales
 

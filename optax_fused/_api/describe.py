@@ -38,7 +38,7 @@ class _Inventory(Observer):
         surveyed = (
             options.skip_nonfinite
             or "clip_norm" in options.groups[DEFAULT].hyperparams
-            or any(entry.rule.format.scale_names for entry in entries.values())
+            or any(entry.rule.format.needs_peak for entry in entries.values())
         )
         self.found = True
         for (path, entry), leaf in zip(entries.items(), leaves, strict=True):

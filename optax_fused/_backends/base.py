@@ -62,12 +62,14 @@ def wrap(value: int) -> np.uint32:
     return np.uint32(value % 2**32)
 
 
-def block_index(shape: Sequence[int], strides: Iterable[Any], first: Any) -> Array:
+def block_index(block: Array, strides: Iterable[Any], first: Any) -> Array:
     """The global indices of a block, from iotas: a reshape could gather a sharded leaf.
 
     `strides` and `first` are uint32.
     """
-    index = jnp.full(shape, first, jnp.uint32)
+    sharding = jax.typeof(block).sharding
+    placed = {"out_sharding": sharding} if sharding.mesh.explicit_axes else {}
+    index = jnp.full_like(block, first, jnp.uint32)
     for axis, stride in enumerate(strides):
-        index += lax.broadcasted_iota(jnp.uint32, tuple(shape), axis) * stride
+        index += lax.broadcasted_iota(jnp.uint32, block.shape, axis, **placed) * stride
     return index

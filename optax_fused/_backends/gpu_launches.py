@@ -83,7 +83,7 @@ def _deal(tile: int, members: dict[Span, list[int]], tuning: Tuning) -> Iterator
     parts = next(parts for parts in itertools.count(1) if fits(share(parts)))
     queues = {span: iter(leaves) for span, leaves in members.items()}
     if alike := share(parts):
-        for _ in range(parts):
+        for _ in range(min(len(members[span]) // alike.count(span) for span in alike)):
             yield launch([(span, next(queues[span])) for span in alike])
 
     taken: list[tuple[Span, int]] = []

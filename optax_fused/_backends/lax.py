@@ -51,7 +51,7 @@ def _update_leaf(
     }
     index = None
     if rule.stochastic and not smooth:
-        index = block_index(leaf.grad.shape, strides, row.get(ORIGIN, 0))
+        index = block_index(leaf.grad, strides, row.get(ORIGIN, 0))
     if smooth:
         # The square root has no derivative at zero, where a gradient of zero leaves nu.
         row["eps_root"] += jnp.finfo(real).tiny

@@ -48,14 +48,14 @@ def _update_leaf(task: Task, interpret: bool, table: Table, leaf: Leaf) -> Resul
     block = _block_shape(shape)
 
     def adamw(table: Table, refs: Leaf, outputs: Result) -> None:
-        row, index = table.row(0), None
+        row, tile, index = table.row(0), jax.tree.map(lambda ref: ref[...], refs), None
         if rule.stochastic:
             first = row.get(ORIGIN, wrap(0))
             for axis, (size, stride) in enumerate(zip(block, strides, strict=True)):
                 first += pl.program_id(axis).astype(jnp.uint32) * wrap(size * stride)
-            index = block_index(block, map(wrap, strides), first)
+            index = block_index(tile.grad, map(wrap, strides), first)
         # What a block holds past the leaf's edge is arbitrary, and is never written back.
-        result = adam.apply(rule, row, index, jax.tree.map(lambda ref: ref[...], refs))
+        result = adam.apply(rule, row, index, tile)
         for ref, value in zip(*map(jax.tree.leaves, (outputs, result)), strict=True):
             ref[...] = value
 
@@ -70,6 +70,8 @@ def _update_leaf(task: Task, interpret: bool, table: Table, leaf: Leaf) -> Resul
     # The in-place operands are the last ones, in the order of the outputs.
     operands, outputs = len(jax.tree.leaves((table, leaf))), 1 + len(leaf.stored)
     aliases = {operands - outputs + i: i for i in range(0 if rule.in_place else 1, outputs)}
+    if interpret and any(size % part for size, part in zip(shape, block, strict=True)):
+        aliases = {}  # The interpreter would return them padded to whole blocks.
     blocked = pl.BlockSpec(block, lambda *position: position)
     (result,) = pl.pallas_call(
         adamw,

@@ -44,14 +44,14 @@ def _rescale(
     entries: Sequence[Entry], columns: Arrays, old: Arrays, found: Arrays
 ) -> tuple[dict[str, Array], dict[str, Array]]:
     """The leaves' next scales, and the columns that their formats read."""
-    columns, new, extra = lax.stop_gradient(columns), dict(old), {}
+    row, new, extra = lax.stop_gradient({**columns, **found}), dict(old), {}
+    if PEAK in row:
+        row[PEAK] = row[PEAK] * row.get("grad_shrink", 1) * row.get("grad_factor", 1)
     # Formats that differ only in AMSGrad agree on what they share, and the others'
     # scales are never read, so each format may fill its vectors whole.
     for format_ in dict.fromkeys(entry.rule.format for entry in entries):
-        if format_.scale_names:
-            peak = lax.stop_gradient(found[PEAK]) * columns.get("grad_shrink", 1)
-            new |= format_.next_scales(old, columns, peak * columns.get("grad_factor", 1))
-        extra |= format_.columns(columns, old, new)
+        new |= format_.next_scales(old, row)
+        extra |= format_.columns(old, new)
     return new, extra
 
 
@@ -81,7 +81,7 @@ def advance(
         columns["grad_factor"] = jnp.broadcast_to(unscale, len(entries))
     survey = Survey(
         norm=skip_nonfinite or "clip_norm" in state.hyperparams[DEFAULT],
-        peak=any(entry.rule.format.scale_names for entry in entries),
+        peak=any(entry.rule.format.needs_peak for entry in entries),
         finite_only=not skip_nonfinite,
         dtype=dtype,
     )
@@ -104,7 +104,7 @@ def advance(
     scales, extra = _rescale(entries, columns, old_scales, found)
     columns |= extra
     if any(entry.rule.stochastic for entry in entries):
-        columns |= noise.columns(state.seed, np.array(numbers, np.uint32), clocks, values["b2"])
+        columns |= noise.columns(state.seed, np.array(numbers, np.uint32), clocks)
 
     if skip is not None:
         active = jnp.broadcast_to(~skip if active is None else active & ~skip, len(entries))

@@ -58,6 +58,10 @@ def _obstacle(job: Job, platform: str | None, axes: Any) -> str:
     return "the program spans several devices, and needs shardings=" if partitioned else ""
 
 
+def _plain(aval: Any) -> Any:
+    return jax.core.ShapedArray(aval.shape, aval.dtype)
+
+
 def _lower(platform: str | None, ctx: Any, *flat: Any, job: Job, tree: Any, out: Any) -> Any:
     del out
     if obstacle := _obstacle(job, platform, ctx.module_context.axis_context):
@@ -69,10 +73,7 @@ def _lower(platform: str | None, ctx: Any, *flat: Any, job: Job, tree: Any, out:
         platform = None
     function = job.on(platform)
     # Kernels refuse the types of a `shard_map`'s values, which no longer matter here.
-    avals_in, avals_out = (
-        [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in avals]
-        for avals in (ctx.avals_in, ctx.avals_out)
-    )
+    avals_in, avals_out = [*map(_plain, ctx.avals_in)], [*map(_plain, ctx.avals_out)]
     rule = mlir.lower_fun(lambda *flat: jax.tree.leaves(function(*tree.unflatten(flat))))
     return rule(ctx.replace(avals_in=avals_in, avals_out=avals_out), *flat)
 
@@ -90,17 +91,29 @@ mlir.register_lowering(_kernel_p, functools.partial(_lower, None))
 for _platform in ("cuda", "tpu"):
     mlir.register_lowering(_kernel_p, functools.partial(_lower, _platform), platform=_platform)
 
+_retype_p = Primitive("optax_fused_retype")
+_retype_p.def_impl(lambda x, to: x)
+_retype_p.def_abstract_eval(lambda x, to: to)
+mlir.register_lowering(_retype_p, lambda ctx, x, to: [x])
+
+
+def _result_types(job: Job, *args: Any) -> Any:
+    jaxpr, shapes = jax.make_jaxpr(job.on(None), return_shape=True)(*args)
+    return jax.tree.structure(shapes).unflatten(jaxpr.out_avals)
+
 
 def _compiled(job: Job, *args: Any) -> Any:
-    jaxpr, shapes = jax.make_jaxpr(job.on(None), return_shape=True)(*args)
     flat, tree = jax.tree.flatten(args)
-    results = _kernel_p.bind(*flat, job=job, tree=tree, out=tuple(jaxpr.out_avals))
-    return jax.tree.structure(shapes).unflatten(results)
+    types, results = jax.tree.flatten(_result_types(job, *args))
+    return results.unflatten(_kernel_p.bind(*flat, job=job, tree=tree, out=tuple(types)))
 
 
 def _interpreted(job: Job, *args: Any) -> Any:
     use_gpu = HAS_GPU_KERNEL and job.implementation == "pallas"
-    return job.on("cuda" if use_gpu else "tpu", interpret=True)(*args)
+    # Like the kernels, their interpreters refuse the types of a `shard_map`'s values.
+    plain = jax.tree.map(lambda x: _retype_p.bind(x, to=_plain(jax.typeof(x))), args)
+    results = job.on("cuda" if use_gpu else "tpu", interpret=True)(*plain)
+    return jax.tree.map(lambda x, to: _retype_p.bind(x, to=to), results, _result_types(job, *args))
 
 
 def call(job: Job, *args: Any) -> Any:

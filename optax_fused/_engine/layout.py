@@ -1,7 +1,6 @@
 """How a leaf is split over devices, as far as tracing shows or the user has said."""
 
 import dataclasses
-import math
 from typing import Any
 
 import jax
@@ -10,8 +9,8 @@ from jax import Array, lax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from optax_fused._backends.base import strides_of, wrap
-from optax_fused._state import paths, placement
-from optax_fused._state.paths import Path
+from optax_fused._state import placement
+from optax_fused._state.placement import parts
 
 #: For each axis of an array, the mesh axes that split it.
 Split = tuple[tuple[str, ...], ...]
@@ -50,7 +49,7 @@ class Layout:
     def shard_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         if self.inner is None:
             return shape
-        return tuple(n // _parts(self.mesh, e) for n, e in zip(shape, self.inner, strict=True))
+        return tuple(n // parts(self.mesh, e) for n, e in zip(shape, self.inner, strict=True))
 
     def origin(self, split: Split, shape: tuple[int, ...]) -> Array:
         """How far `split` moves this device's shard, of `shape`, in the unsharded leaf."""
@@ -61,11 +60,7 @@ class Layout:
         return origin
 
 
-def _parts(mesh: Any, axes: tuple[str, ...]) -> int:
-    return math.prod(mesh.shape[axis] for axis in axes)
-
-
-def find(path: Path, array: Any, hint: placement.Hint, count: Array) -> Layout:
+def find(array: Any, hint: placement.Hint, count: Array) -> Layout:
     """The layout of a leaf whose state is `array`, in a state whose step count is `count`."""
     aval = jax.typeof(array)
     mesh = placement.mesh_of(array, hint)
@@ -75,23 +70,14 @@ def find(path: Path, array: Any, hint: placement.Hint, count: Array) -> Layout:
         # What varies over an axis is split over it, unless the whole optimizer varies.
         varying = aval.mat.varying - jax.typeof(count).mat.varying
         outer = _split(PartitionSpec(tuple(a for a in manual if a in varying)), len(shape), manual)
-        known = _parts(mesh, mesh.auto_axes) == 1
+        known = parts(mesh, mesh.auto_axes) == 1
         inner = _split(aval.sharding.spec, len(shape), open_axes) if known else None
     else:
         spec = placement.spec_of(hint)
-        outer, inner = _split(spec, len(shape), manual), _split(spec, len(shape), open_axes)
+        outer = _split(spec, len(shape), manual)
         # Under pmap, a scalar is a shard of a vector.
-        inner = inner[: len(shape)] if not shape and not axes_of(inner) else inner
-        if (
-            len(inner) > len(shape)
-            or any(n % _parts(mesh, entry) for n, entry in zip(shape, inner, strict=True))
-            or len(axes_of(outer + inner)) != len(jax.tree.leaves(spec.partitions))
-        ):
-            raise ValueError(
-                f"shardings is {spec} at {paths.show(path)}, which does not fit its shape "
-                f"{shape} on the mesh {dict(mesh.shape)}. Name axes of the mesh that divide it."
-            )
-    whole = [n * _parts(mesh, entry) for n, entry in zip(shape, outer, strict=False)]
+        inner = _split(spec, len(shape), open_axes)[: len(shape)]
+    whole = [n * parts(mesh, entry) for n, entry in zip(shape, outer, strict=False)]
     return Layout(mesh, outer, inner, strides_of(whole))
 
 

@@ -140,7 +140,7 @@ def make(
     for path, leaf in leaves.items():
         group = options.groups[names[path]]
         rule = _rule(group, path, leaf, in_place)
-        layout = layouts.find(path, next(iter(leaf.stored.values())), hints[path], state.count)
+        layout = layouts.find(next(iter(leaf.stored.values())), hints[path], state.count)
         shape, grad_dtype = np.shape(leaf.grad), jnp.result_type(leaf.grad)
         route = routing.choose(options.implementation, path, shape, grad_dtype, rule, layout)
         entries[path] = Entry(

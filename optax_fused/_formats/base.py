@@ -5,14 +5,10 @@ import dataclasses
 from collections.abc import Mapping
 from typing import ClassVar, NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 Arrays = Mapping[str, Array]
-
-#: Up to this `b2`, a step moves the second moment by a good part of a coarse level.
-FAST_B2 = 0.99
 
 
 class Moments(NamedTuple):
@@ -46,7 +42,9 @@ class Format(abc.ABC):
     stochastic: ClassVar[bool] = True
     #: Whether derivatives pass through the stored arrays.
     differentiable: ClassVar[bool] = False
-    #: Gradients are clamped to this size, where the second moment's range ends.
+    #: Whether `next_scales` needs the leaf's largest gradient, which costs a read of it.
+    needs_peak: ClassVar[bool] = False
+    #: The size of gradient at which the format's range ends.
     gradient_limit: ClassVar[float | None] = None
     #: The least second moment that `decode` returns. It stands for zero.
     nu_floor: ClassVar[float] = 0.0
@@ -57,13 +55,8 @@ class Format(abc.ABC):
         return [cls(amsgrad=False), cls(amsgrad=True)]
 
     def admit(self, grad: Array) -> tuple[Array, Array]:
-        """The gradient and its square, within the format's range."""
-        square = (grad * grad.conj()).real
-        if (limit := self.gradient_limit) is None:
-            return grad, square
-        # Clamping hides how gradients fall, when float32 would shorten its steps. So the
-        # first moment's limit is lower, and steps out of range err on the short side.
-        return jnp.clip(grad, -0.7 * limit, 0.7 * limit), jnp.minimum(square, limit**2)
+        """What the first and the second moment take of a gradient."""
+        return grad, (grad * grad.conj()).real
 
     @abc.abstractmethod
     def fields(self, dtype: np.dtype) -> dict[str, np.dtype]:
@@ -82,14 +75,14 @@ class Format(abc.ABC):
         """Names of the scalars that the state keeps for each leaf."""
         return ()
 
-    def next_scales(self, scales: Arrays, row: Arrays, peak: Array) -> dict[str, Array]:
-        """The scales after a step whose largest gradient has the size `peak`."""
+    def next_scales(self, scales: Arrays, row: Arrays) -> dict[str, Array]:
+        """The scales after a step. `row` has the betas, and if needed the `"peak"`."""
         return {}
 
     def fit_scales(self, moments: Moments) -> dict[str, Array]:
         """Scales for moments that come from elsewhere."""
         return {}
 
-    def columns(self, row: Arrays, old: Arrays, new: Arrays) -> dict[str, Array]:
+    def columns(self, old: Arrays, new: Arrays) -> dict[str, Array]:
         """The scalars for decoding under the `old` scales and encoding under the `new`."""
         return {}

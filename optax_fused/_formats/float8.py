@@ -27,6 +27,7 @@ class Float8(Format):
     """
 
     name = "float8"
+    needs_peak = True
     gradient_limit = 2.0**60
 
     @property
@@ -40,8 +41,11 @@ class Float8(Format):
     def fields(self, dtype: np.dtype) -> dict[str, np.dtype]:
         return {_FIELDS[name]: np.dtype(_DTYPES[name]) for name in self._moments}
 
-    def next_scales(self, scales: Arrays, row: Arrays, peak: Array) -> dict[str, Array]:
-        peak = jnp.minimum(peak, self.gradient_limit)
+    def admit(self, grad: Array) -> tuple[Array, Array]:
+        return super().admit(jnp.clip(grad, -self.gradient_limit, self.gradient_limit))
+
+    def next_scales(self, scales: Arrays, row: Arrays) -> dict[str, Array]:
+        peak = jnp.minimum(row["peak"], self.gradient_limit)
         new = {
             "mu_bound": row["b1"] * scales["mu_bound"] + row["1-b1"] * peak,
             "nu_bound": row["b2"] * scales["nu_bound"] + row["1-b2"] * peak * peak,
@@ -57,7 +61,7 @@ class Float8(Format):
             if x is not None
         }
 
-    def columns(self, row: Arrays, old: Arrays, new: Arrays) -> dict[str, Array]:
+    def columns(self, old: Arrays, new: Arrays) -> dict[str, Array]:
         def unit(scales: Arrays, name: str) -> Array:
             return jnp.maximum(scales[f"{name}_bound"], _LEAST_BOUND) / _LARGEST[name]
 

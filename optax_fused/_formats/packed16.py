@@ -1,4 +1,4 @@
-"""Both moments in one 16-bit word, with no blocks and no scales.
+"""Both moments in one 16-bit word, with no blocks.
 
     bit  15     14 ......... 6   5 ....... 0
          sign   level            steps
@@ -8,6 +8,9 @@ bits of mantissa instead, the same bits are close to sqrt(nu). A 32nd of that is
 `origin`, and |mu| + origin lies `steps` places above the origin on that minifloat grid.
 So mu is held relative to sqrt(nu), a ratio that Adam bounds, with no root or division.
 
+Levels count in a unit between 1/2 and 1, one for the leaf, that shrinks by b2 each step.
+The grid thus decays along with nu, and only what a gradient adds to nu is ever rounded.
+
 With AMSGrad this is the high half of a 32-bit word. The low half has 5 more bits of nu's
 mantissa, since a maximum would keep the peaks of nu's rounding noise, and 11 of nu_max.
 """
@@ -16,8 +19,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from optax_fused._formats.base import FAST_B2, Arrays, Format, Moments, Noise
+from optax_fused._formats.base import Arrays, Format, Moments, Noise
 from optax_fused._formats.minifloat import (
+    EXPONENT_MASK,
     SIGN_MASK,
     from_bits,
     power_of_two_bits,
@@ -25,16 +29,23 @@ from optax_fused._formats.minifloat import (
     top_bits,
 )
 
-_LEAST_EXPONENT = -76
+_LEAST_EXPONENT = -74
 _NU_BASE = power_of_two_bits(_LEAST_EXPONENT)
+_NU_TOP = 1.75 * 2.0 ** (_LEAST_EXPONENT + 127)
 _ORIGIN_BASE = power_of_two_bits(_LEAST_EXPONENT // 2 - 5)
 # Masks in the 32-bit word. The sign is in float32's place there.
 _LEVEL, _STEPS, _FINE, _NU_MAX = 0x1FF << 22, 0x3F << 16, 0x1F << 11, 0x7FF
+_UNIT = "level_unit"
+
+
+def _unit(scales: Arrays) -> Array:
+    """A fresh state holds zero, which stands for one."""
+    return jnp.where(scales[_UNIT] > 0, scales[_UNIT], 1)
 
 
 class Packed16(Format):
     name = "packed16"
-    gradient_limit = 6e7
+    gradient_limit = 2e7
     nu_floor = 2.0**_LEAST_EXPONENT
 
     def fields(self, dtype: np.dtype) -> dict[str, np.dtype]:
@@ -42,8 +53,25 @@ class Packed16(Format):
             return {"packed32": np.dtype(np.uint32)}
         return {"packed16": np.dtype(np.uint16)}
 
-    def columns(self, row: Arrays, old: Arrays, new: Arrays) -> dict[str, Array]:
-        return {"nu_lean": jnp.where(row["b2"] > FAST_B2, 0, 3).astype(jnp.uint32)}
+    def admit(self, grad: Array) -> tuple[Array, Array]:
+        # Only mu's share is clamped, and well below where nu saturates. So whatever nu
+        # loses of a large gradient, the step errs on the short side.
+        return jnp.clip(grad, -self.gradient_limit, self.gradient_limit), grad * grad
+
+    @property
+    def scale_names(self) -> tuple[str, ...]:
+        return (_UNIT,)
+
+    def next_scales(self, scales: Arrays, row: Arrays) -> dict[str, Array]:
+        # Dropping the exponent moves every element by a whole number of levels.
+        mantissa = to_bits((_unit(scales) * row["b2"]).astype(jnp.float32)) & ~EXPONENT_MASK
+        return {_UNIT: from_bits(mantissa | power_of_two_bits(-1))}
+
+    def fit_scales(self, moments: Moments) -> dict[str, Array]:
+        return {_UNIT: jnp.ones((), jnp.float32)}
+
+    def columns(self, old: Arrays, new: Arrays) -> dict[str, Array]:
+        return {"level_read": _unit(old), "level_write": 1 / _unit(new)}
 
     def decode(self, stored: Arrays, row: Arrays) -> Moments:
         if self.amsgrad:
@@ -56,22 +84,15 @@ class Packed16(Format):
         mu = from_bits(to_bits(size) | (word & SIGN_MASK))
         nu = (level >> 1) + _NU_BASE
         if not self.amsgrad:
-            return Moments(mu, from_bits(nu))
+            return Moments(mu, from_bits(nu) * row["level_read"])
         nu_max = ((word & _NU_MAX) << 19) + _NU_BASE
-        return Moments(mu, from_bits(nu + ((word & _FINE) << 5)), from_bits(nu_max))
+        nu += (word & _FINE) << 5
+        return Moments(mu, from_bits(nu) * row["level_read"], from_bits(nu_max))
 
     def encode(self, moments: Moments, row: Arrays, noise: Noise) -> dict[str, Array]:
         assert noise.mu is not None and noise.nu is not None
-        if self.amsgrad:
-            dither = top_bits(noise.nu, 16)
-        else:
-            # Unbiased noise in nu lengthens the step. So a fast average leans upwards, by
-            # 3/32 u(1 - u) for a uniform u, which is unbiased in log(nu) instead.
-            u = noise.nu >> 24
-            lean = u * (255 - u) * row["nu_lean"]
-            dither = top_bits(noise.nu, 21) + lean.astype(jnp.int32)
-        # The gradient limit keeps nu below the top level.
-        nu = to_bits(moments.nu) - _NU_BASE + dither
+        nu = to_bits(jnp.minimum(moments.nu * row["level_write"], _NU_TOP)) - _NU_BASE
+        nu += top_bits(noise.nu, 16 if self.amsgrad else 21)
         level = nu & (_LEVEL >> 1)
         origin = (level >> 1) + _ORIGIN_BASE
         above = to_bits(jnp.abs(moments.mu) + from_bits(origin)) - origin
@@ -84,5 +105,5 @@ class Packed16(Format):
         word = lax.select(nu < 1 << 21, jnp.zeros_like(word), word)
         if moments.nu_max is None:
             return {"packed16": word.astype(jnp.uint16)}
-        nu_max = jnp.maximum(to_bits(moments.nu_max) - _NU_BASE + (1 << 18), 0) >> 19
-        return {"packed32": (word | (nu_max & _NU_MAX)).astype(jnp.uint32)}
+        nu_max = to_bits(jnp.clip(moments.nu_max, self.nu_floor, _NU_TOP)) - _NU_BASE + (1 << 18)
+        return {"packed32": (word | ((nu_max >> 19) & _NU_MAX)).astype(jnp.uint32)}

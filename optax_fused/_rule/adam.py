@@ -52,6 +52,12 @@ def _same_sign(a: Array, b: Array) -> Array:
     return (jnp.minimum(a, b) > 0) | (jnp.maximum(a, b) < 0)
 
 
+def _pick(active: Array, new: Array, old: Array) -> Array:
+    # Kernels cannot select between 8-bit values.
+    wide = jnp.float32 if new.dtype.itemsize == 1 else new.dtype
+    return jnp.where(active, new.astype(wide), old.astype(wide)).astype(new.dtype)
+
+
 def adamw(
     rule: Rule, row: Arrays, p: Array | None, g: Array, square: Array, old: Moments
 ) -> tuple[Array, Moments]:
@@ -122,5 +128,5 @@ def apply(
     if "active" not in row:
         return Result(output, stored)
     active = row["active"] > 0
-    kept = {field: jnp.where(active, new, leaf.stored[field]) for field, new in stored.items()}
-    return Result(jnp.where(active, output, unchanged), kept)
+    kept = {field: _pick(active, new, leaf.stored[field]) for field, new in stored.items()}
+    return Result(_pick(active, output, unchanged), kept)

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from optax_fused._formats.base import FAST_B2, Arrays, Noise
+from optax_fused._formats.base import Arrays, Noise
 
 _GOLDEN = np.uint32(0x9E3779B9)
 #: 2**32 times the fractions of the golden ratio, sqrt(2) and sqrt(3).
@@ -25,17 +25,15 @@ def _avalanche(x: Array) -> Array:
     return x ^ (x >> 16)
 
 
-def columns(seed: Array, leaves: ArrayLike, clocks: Array, b2: Array) -> dict[str, Array]:
+def columns(seed: Array, leaves: ArrayLike, clocks: Array) -> dict[str, Array]:
     """The uint32 scalars that `draw` reads, for the leaves with these numbers."""
     clocks = clocks.astype(jnp.uint32)
     key = _avalanche(_avalanche(seed) + jnp.asarray(leaves, jnp.uint32) * _GOLDEN)
     result = {}
     for name, advance in _ADVANCE.items():
-        window = clocks >> _LOG2_WINDOW
-        if name == "nu":
-            # A slow average spends many steps on one coarse level. Evenly spread bits
-            # would bias its decay, so it draws independent ones.
-            window = jnp.where(b2 > FAST_B2, clocks, window)
+        # A slow average spends many steps on one coarse level. Evenly spread bits would
+        # bias its decay, so nu draws independent ones.
+        window = clocks if name == "nu" else clocks >> _LOG2_WINDOW
         drawn = _avalanche(key + window * _GOLDEN + advance)
         result[f"{name}_multiplier"] = drawn | 1
         result[f"{name}_offset"] = _avalanche(drawn) + clocks * advance

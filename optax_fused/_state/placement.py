@@ -1,5 +1,6 @@
 """Which devices hold a new state."""
 
+import math
 from collections.abc import Collection
 from typing import Any
 
@@ -21,13 +22,33 @@ def hints(shardings: Any, params: Any, wanted: Collection[Path]) -> dict[Path, H
     if shardings is None:
         return dict.fromkeys(wanted)
     found = paths.spread("shardings", shardings, params, wanted)
+    arrays = paths.flatten(params)
     for path, hint in found.items():
         if not isinstance(hint, Hint):
             raise TypeError(
                 f"shardings is {hint!r} at {paths.show(path)}. "
                 "Pass a NamedSharding or a PartitionSpec."
             )
+        if hint is not None:
+            _check_fit(path, arrays[path], hint)
     return found
+
+
+def _check_fit(path: Path, array: Any, hint: NamedSharding | PartitionSpec) -> None:
+    mesh, spec, shape = mesh_of(array, hint), spec_of(hint), np.shape(array)
+    for number, entry in enumerate(() if mesh.empty else spec.partitions):
+        axes = [axis for axis in jax.tree.leaves(entry) if axis not in mesh.manual_axes]
+        size = shape[number] if number < len(shape) else 1
+        if not set(axes) <= set(mesh.axis_names) or size % parts(mesh, axes):
+            raise ValueError(
+                f"shardings is {spec} at {paths.show(path)}, which does not fit its shape "
+                f"{shape} on the mesh {dict(mesh.shape)}. Name axes of the mesh that divide it."
+            )
+
+
+def parts(mesh: Any, axes: Collection[str]) -> int:
+    """Into how many shards these axes of the mesh split an array."""
+    return math.prod(mesh.shape[axis] for axis in axes)
 
 
 def mesh_of(array: Any, hint: Hint) -> Any:
@@ -49,15 +70,15 @@ def zeros(param: Any, dtype: np.dtype, hint: Hint) -> Array:
     """Zeros that are sharded as the hint says, or else like the parameter."""
     mesh = mesh_of(param, hint)
     if hint is None or mesh.empty or mesh.manual_axes:
-        if is_traced(param) and mesh.auto_axes and not mesh.manual_axes:
+        if is_traced(param) and not mesh.empty and not mesh.manual_axes:
             # The compiler shards an array like the ones that it is computed from.
             return (param.real > np.inf).astype(dtype)
         return jnp.zeros_like(param, dtype)
     sharding = NamedSharding(mesh, spec_of(hint))
+    if isinstance(mesh, jax.sharding.Mesh) and not is_traced(param):
+        return jnp.zeros(np.shape(param), dtype, device=sharding)
     if mesh.explicit_axes:
         return jnp.zeros(np.shape(param), dtype, out_sharding=sharding)
-    if isinstance(mesh, jax.sharding.Mesh):
-        return jnp.zeros(np.shape(param), dtype, device=sharding)
     return jax.lax.with_sharding_constraint(jnp.zeros(np.shape(param), dtype), sharding)
 
 
