@@ -1,6 +1,6 @@
 """Fine-tunes GPT-2 on a text file, with a linen `TrainState` and parameter groups.
 
-    python -m examples.finetune_gpt2 my_text.txt --save tuned.msgpack
+python -m examples.finetune_gpt2 my_text.txt --save tuned.msgpack
 """
 
 import argparse

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from flax.traverse_util import unflatten_dict
 from huggingface_hub import snapshot_download
 from safetensors.numpy import load_file
-from tokenizers import Tokenizer
+from tokenizers import CompiledTokenizer, Tokenizer
 
 
 class GPT2(nn.Module):
@@ -39,7 +39,7 @@ class GPT2(nn.Module):
         return words.attend(normalize("ln_f", x))
 
 
-def load(name: str) -> tuple[GPT2, Any, Tokenizer]:
+def load(name: str) -> tuple[GPT2, Any, CompiledTokenizer]:
     """The model, its parameters and its tokenizer, from the hub or from a folder."""
     files = ["config.json", "model.safetensors", "tokenizer.json"]
     folder = Path(name if Path(name).is_dir() else snapshot_download(name, allow_patterns=files))
@@ -47,9 +47,11 @@ def load(name: str) -> tuple[GPT2, Any, Tokenizer]:
     for key, array in load_file(folder / "model.safetensors").items():
         layer, _, kind = key.removeprefix("transformer.").rpartition(".")
         if kind == "weight":
-            kind = "embedding" if layer in ("wte", "wpe") else "scale" if "ln_" in layer else "kernel"
+            kind = (
+                "embedding" if layer in ("wte", "wpe") else "scale" if "ln_" in layer else "kernel"
+            )
         # The files also hold the causal masks, and some a copy of the embedding.
         if not re.fullmatch(r"h\.\d+\.attn|lm_head", layer):
             params[layer, kind] = jnp.asarray(array)
     model = GPT2(json.loads((folder / "config.json").read_text()))
-    return model, unflatten_dict(params), Tokenizer.from_file(str(folder / "tokenizer.json"))
+    return model, unflatten_dict(params), Tokenizer.from_file(folder / "tokenizer.json").compile()

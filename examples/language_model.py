@@ -58,7 +58,7 @@ def train(name: str, args: argparse.Namespace) -> list[float]:
                 state=ocp.args.StandardRestore(nnx.state((model, optimizer))),
                 losses=ocp.args.JsonRestore(),
             )
-            saved = checkpoints.restore(checkpoints.latest_step(), wanted)
+            saved = checkpoints.restore(checkpoints.latest_step(), args=wanted)
             nnx.update((model, optimizer), saved.state)
             losses = saved.losses
             print(f"{name}: resumed at step {len(losses)} from {checkpoints.directory}")

@@ -7,19 +7,21 @@ import jax.numpy as jnp
 import optax
 from flax import nnx
 
-BYTES = 256
+BYTES, HEADS = 256, 4
 
 
 class Block(nnx.Module):
     def __init__(self, width: int, **common: Any) -> None:
         self.attention_norm = nnx.RMSNorm(width, **common)
-        self.attention = nnx.MultiHeadAttention(4, width, decode=False, keep_rngs=False, **common)
+        self.qkv = nnx.LinearGeneral(width, (3, HEADS, width // HEADS), **common)
+        self.out = nnx.Linear(width, width, **common)
         self.mlp_norm = nnx.RMSNorm(width, **common)
         self.up = nnx.Linear(width, 4 * width, **common)
         self.down = nnx.Linear(4 * width, width, **common)
 
-    def __call__(self, x: jax.Array, mask: jax.Array) -> jax.Array:
-        x += self.attention(self.attention_norm(x), mask=mask)
+    def __call__(self, x: jax.Array) -> jax.Array:
+        qkv = jnp.unstack(self.qkv(self.attention_norm(x)).astype(jnp.float32), axis=2)
+        x += self.out(jax.nn.dot_product_attention(*qkv, is_causal=True).reshape(x.shape))
         return x + self.down(nnx.gelu(self.up(self.mlp_norm(x))))
 
 
@@ -38,6 +40,6 @@ class Transformer(nnx.Module):
         inputs, targets = batch[:, :-1], batch[:, 1:]
         x = self.tokens(inputs) + self.positions(jnp.arange(inputs.shape[1]))
         for block in self.blocks:
-            x = block(x, nnx.make_causal_mask(inputs))
+            x = block(x)
         logits = self.head(self.norm(x)).astype(jnp.float32)
         return optax.softmax_cross_entropy_with_integer_labels(logits, targets).mean()

@@ -70,7 +70,9 @@ def test_a_partition_becomes_groups():
 def test_the_source_outlives_a_donated_result():
     tx = of.adamw(0.1)
     state = tx.init(PARAMS)
-    jax.jit(lambda s: tx.update(PARAMS, s, PARAMS), donate_argnums=0)(of.convert_state(state, tx, PARAMS))
+    jax.jit(lambda s: tx.update(PARAMS, s, PARAMS), donate_argnums=0)(
+        of.convert_state(state, tx, PARAMS)
+    )
     assert not any(leaf.is_deleted() for leaf in jax.tree.leaves(state))
 
 

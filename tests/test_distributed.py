@@ -22,7 +22,9 @@ def work(address, rank):
     sharding = jax.NamedSharding(jax.make_mesh((4,), ("x",)), jax.P(None, "x"))
     sharded = jax.device_put(params, sharding)
     state = of.set_hyperparams(tx.init(sharded), b1=0.5)
-    actual = multihost_utils.process_allgather(train(tx, sharded, [sharded], state=state), tiled=True)
+    actual = multihost_utils.process_allgather(
+        train(tx, sharded, [sharded], state=state), tiled=True
+    )
     state = of.set_hyperparams(tx.init(params), b1=0.5)
     assert_same_step(actual, train(tx, params, [params], state=state))
     print(f"agreed on {jax.process_count()} processes")
@@ -35,7 +37,9 @@ def test_two_processes_on_loopback():
     with socket.create_server(("127.0.0.1", 0)) as server:
         address = f"127.0.0.1:{server.getsockname()[1]}"
     with ThreadPoolExecutor(2) as pool:
-        outputs = pool.map(lambda rank: python(__file__, address, rank, JAX_PLATFORMS="cpu"), (0, 1))
+        outputs = pool.map(
+            lambda rank: python(__file__, address, rank, JAX_PLATFORMS="cpu"), (0, 1)
+        )
         assert all("agreed on 2 processes" in output for output in outputs)
 
 

@@ -41,7 +41,9 @@ def test_language_model_trains_and_survives_a_kill(tmp_path):
         patch.setenv("JAX_PLATFORMS", "cpu")
         with subprocess.Popen([sys.executable, *arguments], cwd=ROOT) as process:
             saved = tmp_path / "killed/packed16"
-            while process.poll() is None and not any(p.name.isdigit() and int(p.name) > 150 for p in saved.glob("*")):
+            while process.poll() is None and not any(
+                p.name.isdigit() and int(p.name) > 150 for p in saved.glob("*")
+            ):
                 time.sleep(0.01)
             process.kill()
     output = python(*arguments, **cpu)

@@ -87,6 +87,25 @@ def test_the_second_moment_rises_and_decays(moments):
     assert of.get_moments(hold(0.0, risen))[1].mean() == pytest.approx(0.047, rel=0.04)
 
 
+@each_narrow_format
+@pytest.mark.parametrize("b1, b2", [(0.9, 0.999), (0.5, 0.999), (0.9, 0.9999), (0.0, 0.0)])
+def test_a_constant_gradient_takes_full_steps_from_the_start(moments, b1, b2):
+    """That is when mu is largest beside nu."""
+    tx = of.adam(1.0, b1, b2, moments=moments)
+    result, _ = train(tx, jnp.zeros(1024), [jnp.ones(1024)] * 60)
+    assert result.mean() == pytest.approx(-60, rel=0.03)
+
+
+@each_narrow_format
+def test_float64_parameters(moments):
+    tx, params = of.adamw(0.1, moments=moments), draw(0)
+    grads = gradients(params)
+    with jax.enable_x64():
+        wide, _ = train(tx, draw(0, dtype=jnp.float64), grads)
+    assert wide["bias"].dtype == jnp.float64
+    assert_close(wide, train(tx, params, grads)[0])
+
+
 @each_format
 def test_a_gradient_of_zero_moves_only_the_decay(moments):
     params = draw(0)
@@ -115,7 +134,10 @@ def test_a_nan_harms_its_own_parameter_alone(moments, dtype, options):
 @each_narrow_format
 def test_the_update_uses_the_moments_before_rounding(moments):
     params = draw(0)
-    first = [train(of.adamw(0.1, moments=m), params, gradients(params, 1))[0] for m in (moments, "float32")]
+    first = [
+        train(of.adamw(0.1, moments=m), params, gradients(params, 1))[0]
+        for m in (moments, "float32")
+    ]
     assert_close(*first)
 
 
@@ -132,7 +154,9 @@ def test_a_spike_does_not_saturate_float8(implementation):
 @each_narrow_format
 def test_the_seed_fixes_the_bits(moments):
     params = draw(0)
-    step = jax.jit(lambda s: train(of.adamw(0.1, moments=moments, seed=s), params, [params])[1].moments)
+    step = jax.jit(
+        lambda s: train(of.adamw(0.1, moments=moments, seed=s), params, [params])[1].moments
+    )
     assert_same_bits(step(1), step(1))
     first, second = (jax.tree.leaves(step(seed))[-1] for seed in (1, 2))
     assert np.mean(first != second) > 0.2

@@ -70,7 +70,9 @@ def test_linen_train_states(moments):
             return kind.create(apply_fn=model.apply, params=params, tx=tx)
 
         shardings = linen.get_sharding(jax.eval_shape(create), mesh())
-        state = run(train_step, jax.jit(create, out_shardings=shardings)(), set_rate, lambda s: s.params)
+        state = run(
+            train_step, jax.jit(create, out_shardings=shardings)(), set_rate, lambda s: s.params
+        )
         assert state.step == 3
         for tree in state.opt_state.moments.values():
             assert tree["kernel"].value.sharding.spec == P(*SPLIT)

@@ -70,7 +70,9 @@ def test_betas_stay_float32_beside_bfloat16_parameters():
     assert all(jnp.isfinite(x).all() for x in result.values())
 
 
-@pytest.mark.parametrize("rate", [schedules.linear(1.0, 0.0, 4), optax.linear_schedule(1.0, 0.0, 4)])
+@pytest.mark.parametrize(
+    "rate", [schedules.linear(1.0, 0.0, 4), optax.linear_schedule(1.0, 0.0, 4)]
+)
 def test_get_gives_the_next_value_and_set_overrides_it(rate):
     tx = of.adamw(rate)
     step, state = stepper(tx), tx.init(jnp.zeros(()))

@@ -127,7 +127,9 @@ def test_real_shapes(moments):
 
 @pytest.mark.skipif(ON_CPU, reason="needs 22 GB on an accelerator")
 def test_a_leaf_of_more_than_two_billion_elements():
-    tx = of.adamw(0.25, weight_decay=0.0, moments="packed16", clip_norm=1e9, implementation="pallas")
+    tx = of.adamw(
+        0.25, weight_decay=0.0, moments="packed16", clip_norm=1e9, implementation="pallas"
+    )
     params, grads = (jnp.full((2**16 + 1, 2**15 + 3), x, jnp.bfloat16) for x in (1, 2))
     params, state = stepper(tx, donate_argnums=(1, 2))(grads, tx.init(params), params)
     assert state.grad_norm == pytest.approx(2 * params.size**0.5, rel=1e-4)

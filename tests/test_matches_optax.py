@@ -45,7 +45,10 @@ LARGE_STEPS = {"learning_rate": 0.1, "weight_decay": 0.5}
 @pytest.mark.parametrize("name", ["adamw", "adam", "scale_by_adam"])
 def test_signature_starts_with_optaxs(name):
     ours, theirs = (
-        [(p.name, p.kind, p.default) for p in inspect.signature(getattr(m, name)).parameters.values()]
+        [
+            (p.name, p.kind, p.default)
+            for p in inspect.signature(getattr(m, name)).parameters.values()
+        ]
         for m in (of, optax)
     )
     assert ours[: len(theirs)] == theirs
@@ -127,7 +130,9 @@ def test_mu_dtype_matches_optax():
 
 
 @each_interface
-@pytest.mark.parametrize("dtype, tolerance", [("float64", 1e-13), ("complex64", 2e-6), ("complex128", 1e-13)])
+@pytest.mark.parametrize(
+    "dtype, tolerance", [("float64", 1e-13), ("complex64", 2e-6), ("complex128", 1e-13)]
+)
 def test_wide_and_complex_parameters_match_optax(interface, dtype, tolerance):
     with jax.enable_x64(dtype != "complex64"):
         phase = 1 + 2j if "complex" in dtype else 1

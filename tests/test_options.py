@@ -48,7 +48,9 @@ def test_a_skipped_leaf_has_its_own_clock(implementation, how):
     assert state.clocks.tolist() == [2, 4]
     expected = oracle.adamw_tree(params, grads, 0.1, weight_decay=0.5)
     odd = [one["bias"] for one in grads[1::2]]
-    assert_close(result, expected | {"bias": oracle.adamw(params["bias"], odd, 0.1, weight_decay=0.5)})
+    assert_close(
+        result, expected | {"bias": oracle.adamw(params["bias"], odd, 0.1, weight_decay=0.5)}
+    )
 
 
 @each_format

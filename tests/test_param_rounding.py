@@ -27,7 +27,9 @@ def test_small_updates_and_decay_add_up(dtype, interface, rounding, grad, decay)
     result = after_200_steps(tx, interface, jnp.ones(4096, dtype), grad)
     expected = 1 - 0.2 * grad if grad else (1 - 1e-4) ** 200
     # Compensated parameters are all equal, and within half a spacing of their master.
-    assert result.mean() == pytest.approx(expected, abs=float(jnp.finfo(dtype).eps) / 4 if rounding else 5e-4)
+    assert result.mean() == pytest.approx(
+        expected, abs=float(jnp.finfo(dtype).eps) / 4 if rounding else 5e-4
+    )
 
 
 def test_nearest_loses_small_updates():

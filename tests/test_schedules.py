@@ -30,7 +30,9 @@ PAIRS = [
         lambda t: np.where(t < 25, t / 125, np.clip(t, 25, 100) ** -0.5),
     ),
     (
-        schedules.piecewise(1.0, [("constant", 40, 1.0), ("constant", 40, 0.5), ("constant", 1, 0)]),
+        schedules.piecewise(
+            1.0, [("constant", 40, 1.0), ("constant", 40, 0.5), ("constant", 1, 0)]
+        ),
         optax.piecewise_constant_schedule(1.0, {40: 0.5, 80: 0.0}),
     ),
 ]

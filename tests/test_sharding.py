@@ -11,6 +11,7 @@ import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 from support import (
+    FORMATS,
     HAS_GPU_KERNEL,
     KERNELS,
     assert_same_bits,
@@ -18,7 +19,6 @@ from support import (
     compilations,
     draw,
     each_backend,
-    each_format,
     gradients,
     stepper,
     train,
@@ -78,14 +78,21 @@ def collectives(step, *arguments):
     text = step.lower(*arguments).compile().as_text()
     found = re.findall(r"= (.*?) (all-\S+?|collective-permute|reduce-scatter)(?:-start)?\(", text)
     return [
-        (name, max(np.prod([*map(int, re.findall(r"\d+", d))]) for d in re.findall(r"\[(.*?)\]", types)))
+        (
+            name,
+            max(
+                np.prod([*map(int, re.findall(r"\d+", d))]) for d in re.findall(r"\[(.*?)\]", types)
+            ),
+        )
         for types, name in found
     ]
 
 
 @each_mesh
-@each_format
-def test_lax_on_a_mesh(kind, moments):
+@pytest.mark.parametrize("moments, platform", [*((f, "tpu") for f in FORMATS), ("float8", "gpu")])
+def test_lax_on_a_mesh(kind, moments, platform, monkeypatch):
+    # For a GPU, lax reads its scalars in another way.
+    monkeypatch.setattr(jax, "default_backend", lambda: platform)
     tx, shardings = adamw(moments), named(make_mesh(kind))
     step, state = stepper(tx), of.state_shardings(tx, jax.device_put(PARAMS, shardings))
     arguments = second_step(step, moments, shardings, state)
@@ -95,7 +102,12 @@ def test_lax_on_a_mesh(kind, moments):
 
 @pytest.mark.kernel
 @pytest.mark.parametrize(
-    "kind, moments, kernel", [("Auto", "float8", KERNELS[0]), ("Explicit", "packed16", KERNELS[0]), ("Explicit", "float8", KERNELS[-1])]
+    "kind, moments, kernel",
+    [
+        ("Auto", "float8", KERNELS[0]),
+        ("Explicit", "packed16", KERNELS[0]),
+        ("Explicit", "float8", KERNELS[-1]),
+    ],
 )
 def test_kernels_on_a_mesh(kind, moments, kernel):
     shardings = named(make_mesh(kind))
@@ -117,32 +129,26 @@ def test_state_sharded_over_replicated_parameters(kind, implementation):
     second_step(step, "packed16", *shardings)
 
 
+def mapped(tx, mesh, specs, **options):
+    """A step under the user's own `shard_map`, and the state's shardings."""
+    shardings = of.state_shardings(tx, jax.device_put(PARAMS, named(mesh, specs)))
+    state = jax.tree.map(lambda sharding: sharding.spec, shardings)
+    options |= {"mesh": mesh, "in_specs": (specs, state, specs), "out_specs": (specs, state)}
+    return jax.jit(jax.shard_map(functools.partial(of.step, tx), **options)), shardings
+
+
 @each_backend
 @pytest.mark.parametrize("check_vma", [True, False])
 def test_inside_a_users_shard_map(implementation, check_vma):
-    mesh = make_mesh("Auto")
-    tx = adamw("float8", shardings=SPECS, implementation=implementation)
-    state = of.state_shardings(tx, jax.device_put(PARAMS, named(mesh)))
-    specs = jax.tree.map(lambda sharding: sharding.spec, state)
-    step = jax.shard_map(
-        functools.partial(of.step, tx),
-        mesh=mesh,
-        in_specs=(SPECS, specs, SPECS),
-        out_specs=(SPECS, specs),
-        check_vma=check_vma,
-    )
-    second_step(jax.jit(step), "float8", named(mesh), state)
+    mesh, tx = make_mesh("Auto"), adamw("float8", shardings=SPECS, implementation=implementation)
+    step, state = mapped(tx, mesh, SPECS, check_vma=check_vma)
+    second_step(step, "float8", named(mesh), state)
 
 
 def test_shard_map_needs_no_hint_for_rows():
-    mesh, tx = make_mesh("Auto"), adamw("float8")
-    rows = REPLICATED | {"both": P("x")}
-    state = of.state_shardings(tx, jax.device_put(PARAMS, named(mesh, rows)))
-    specs = jax.tree.map(lambda sharding: sharding.spec, state)
-    step = jax.shard_map(
-        functools.partial(of.step, tx), mesh=mesh, in_specs=(rows, specs, rows), out_specs=(rows, specs)
-    )
-    second_step(jax.jit(step), "float8", named(mesh, rows), state)
+    mesh, rows = make_mesh("Auto"), REPLICATED | {"both": P("x")}
+    step, state = mapped(adamw("float8"), mesh, rows)
+    second_step(step, "float8", named(mesh, rows), state)
 
 
 @each_backend
@@ -173,9 +179,15 @@ def test_init_shards_the_state_and_the_step_compiles_once(kind, how):
     mesh = make_mesh(kind)
     tx = optax.chain(optax.ema(0.5), adamw("float8", param_rounding="compensated"))
     params = jax.device_put(PARAMS, named(mesh))
-    abstract = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), params)
+    abstract = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), params
+    )
     wanted = of.state_shardings(tx, abstract)
-    init = {"eager": tx.init, "jit": jax.jit(tx.init), "abstract": jax.jit(tx.init, out_shardings=wanted)}
+    init = {
+        "eager": tx.init,
+        "jit": jax.jit(tx.init),
+        "abstract": jax.jit(tx.init, out_shardings=wanted),
+    }
     state = init[how](params)
     for tree in state[1].moments.values():
         assert all(x.sharding.is_equivalent_to(params[n].sharding, x.ndim) for n, x in tree.items())
@@ -206,13 +218,14 @@ def test_a_hint_that_does_not_fit_raises():
 
 
 @pytest.mark.kernel
-@each_mesh
+@pytest.mark.parametrize("kind", ["Auto", "Explicit", "shard_map"])
 @pytest.mark.parametrize("platform", ["tpu", "cuda"] if HAS_GPU_KERNEL else ["tpu"])
 def test_programs_for_many_accelerators_lower_with_a_kernel_on_each_shard(kind, platform):
-    shardings = named(make_mesh(kind))
-    tx = adamw("float8", shardings=shardings, implementation="pallas")
-    params = jax.device_put(PARAMS, shardings)
-    traced = stepper(tx).trace(params, tx.init(params), params)
+    mesh = make_mesh("Auto" if kind == "shard_map" else kind)
+    tx = adamw("float8", shardings=named(mesh), implementation="pallas")
+    params = jax.device_put(PARAMS, named(mesh))
+    step = mapped(tx, mesh, SPECS)[0] if kind == "shard_map" else stepper(tx)
+    traced = step.trace(params, tx.init(params), params)
     text = traced.lower(lowering_platforms=(platform,)).as_text()
     assert {"cuda": "@mosaic_gpu", "tpu": "@tpu_custom_call"}[platform] in text
     assert "manual_computation" in text or DEVICES == 1

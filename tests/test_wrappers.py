@@ -112,7 +112,9 @@ def test_both_interfaces_give_the_same_bits(moments, rounding):
 
 
 @pytest.mark.kernel
-@pytest.mark.parametrize("name", ["chain", "named_chain", "partition", "masked", "inject_hyperparams"])
+@pytest.mark.parametrize(
+    "name", ["chain", "named_chain", "partition", "masked", "inject_hyperparams"]
+)
 def test_a_wrapped_kernel_writes_the_parameters_in_place(name):
     tx = WRAPPERS[name](lambda rate: of.adamw(rate, implementation="pallas"))
     traced = stepper(tx).trace(MIXED, tx.init(MIXED), MIXED)

@@ -155,8 +155,6 @@ def _write(fresh: AdamState, leaves: Mapping[Path, _History], source: Any) -> Ad
         (mu, nu, nu_max), clock, residual, _ = leaves[path]
         format_ = _format(zeros)
         moments = Moments(mu, nu, (nu if nu_max is None else nu_max) if format_.amsgrad else None)
-        if format_.stochastic:
-            moments = jax.tree.map(lambda x: x.astype(jnp.float32), moments)
         fields, own_scales = _encode(format_, moments, zeros, fresh.seed, number)
         fields = {**zeros, **({} if residual is None else {RESIDUAL: residual}), **fields}
         changed[path] = {name: _place(fields[name], like) for name, like in zeros.items()}

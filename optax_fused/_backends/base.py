@@ -62,14 +62,19 @@ def wrap(value: int) -> np.uint32:
     return np.uint32(value % 2**32)
 
 
+def explicit_sharding(x: Array) -> Any:
+    """The sharding in the type of `x`, if it is on an Explicit mesh."""
+    sharding = jax.typeof(x).sharding
+    return sharding if sharding.mesh.explicit_axes else None
+
+
 def block_index(block: Array, strides: Iterable[Any], first: Any) -> Array:
     """The global indices of a block, from iotas: a reshape could gather a sharded leaf.
 
     `strides` and `first` are uint32.
     """
-    sharding = jax.typeof(block).sharding
-    placed = {"out_sharding": sharding} if sharding.mesh.explicit_axes else {}
+    sharding = explicit_sharding(block)
     index = jnp.full_like(block, first, jnp.uint32)
     for axis, stride in enumerate(strides):
-        index += lax.broadcasted_iota(jnp.uint32, block.shape, axis, **placed) * stride
+        index += lax.broadcasted_iota(jnp.uint32, block.shape, axis, out_sharding=sharding) * stride
     return index

@@ -21,8 +21,10 @@ from optax_fused._backends.gpu_launches import LANES, Launch, Tuning, schedule
 from optax_fused._rule import adam
 from optax_fused._rule.adam import Leaf, Result, Rule
 
-#: Memory alone limits a short rule. A long one must overlap it with its arithmetic.
-_SHORT_RULE, _LONG_RULE = Tuning(), Tuning(most_turns=8)
+#: Memory alone limits most kernels. With this few bytes to load for an element, arithmetic
+#: does too: smaller tiles let more blocks overlap the two, and turns spread a block's setup.
+_FEW_BYTES = 6
+_TUNING, _FEW_BYTES_TUNING = Tuning(), Tuning(tile=512, most_turns=8)
 
 
 class _Place(NamedTuple):
@@ -129,7 +131,8 @@ def update(
             results.append(end)
 
     kinds = [(tasks[i].rule, *(x.dtype for x in jax.tree.leaves(leaves[i]))) for i in rows]
-    tunings = [_LONG_RULE if tasks[i].rule.format.stochastic else _SHORT_RULE for i in rows]
+    loaded = [sum(dtype.itemsize for dtype in dtypes) for _, *dtypes in kinds]
+    tunings = [_FEW_BYTES_TUNING if size <= _FEW_BYTES else _TUNING for size in loaded]
     sizes = [grad.size for grad, _ in sources]
     for launch, members in schedule(zip(kinds, sizes, tunings, strict=True)):
         done = _launch(

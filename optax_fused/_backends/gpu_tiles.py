@@ -62,10 +62,13 @@ def windows(refs: Any, launch: Launch, slot: int, tile: Array) -> list[Any]:
 
 
 def load(refs: Any, launch: Launch, slot: int, tile: Array, registers: Any) -> Any:
-    return jax.tree.structure(refs).unflatten(
+    values = [
         plgpu.load(window, layout=registers, optimized=False)
         for window in windows(refs, launch, slot, tile)
-    )
+    ]
+    # Or LLVM merges the slots' loads, forgets their alignment, and loads element by element.
+    lax.optimization_barrier(tile)
+    return jax.tree.structure(refs).unflatten(values)
 
 
 def zeros(launch: Launch, dtype: Any, registers: Any) -> Array:

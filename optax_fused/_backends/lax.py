@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from optax_fused._backends.base import ORIGIN, Table, Task, block_index, wrap
+from optax_fused._backends.base import ORIGIN, Table, Task, block_index, explicit_sharding, wrap
 from optax_fused._rule import adam
 from optax_fused._rule.adam import Leaf, Result, Rule
 from optax_fused._rule.survey import Survey, reduce
@@ -28,7 +28,7 @@ def _row(table: Table, number: Array, like: Array, gather: bool) -> dict[str, Ar
     # a gather, and then finds that the elements of a thread all load the same address.
     numbers = jnp.full_like(like, number, number.dtype)
     return {
-        name: matrix[:, column].at[numbers].get(**_IN_BOUNDS)
+        name: matrix[:, column].at[numbers].get(**_IN_BOUNDS, out_sharding=explicit_sharding(like))
         for matrix, kind in zip(table.matrices, table.names, strict=True)
         for column, name in enumerate(kind)
     }

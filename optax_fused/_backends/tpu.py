@@ -63,7 +63,7 @@ def _update_leaf(task: Task, interpret: bool, table: Table, leaf: Leaf) -> Resul
         return jax.tree.map(lambda _: spec, tree)
 
     def like(x: Array) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct(shape, x.dtype)
+        return jax.ShapeDtypeStruct(shape, x.dtype, manual_axis_type=jax.typeof(leaf.grad).mat)
 
     output = leaf.param if rule.in_place else jax.ShapeDtypeStruct(shape, rule.update_dtype)
     shapes = jax.tree.map(like, Result(output, leaf.stored))

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from optax_fused._backends.base import strides_of, wrap
+from optax_fused._backends.base import explicit_sharding, strides_of, wrap
 from optax_fused._state import placement
 from optax_fused._state.placement import parts
 
@@ -83,8 +83,8 @@ def find(array: Any, hint: placement.Hint, count: Array) -> Layout:
 
 def reshard_like(x: Array, model: Array) -> Array:
     """Gives `x` the sharding that the type of `model` has on an Explicit mesh."""
-    sharding = jax.typeof(model).sharding
-    if not sharding.mesh.explicit_axes or jax.typeof(x).sharding == sharding:
+    sharding = explicit_sharding(model)
+    if sharding is None or jax.typeof(x).sharding == sharding:
         return x
     return jax.sharding.reshard(x, sharding)
 

@@ -10,7 +10,7 @@ SIGN_MASK = -(2**31)
 
 
 def to_bits(x: Array) -> Array:
-    return lax.bitcast_convert_type(x, jnp.int32)
+    return lax.bitcast_convert_type(x.astype(jnp.float32), jnp.int32)
 
 
 def from_bits(bits: Array) -> Array:
@@ -34,7 +34,7 @@ def round_stochastically(x: Array, dtype: DTypeLike, noise: Array | None) -> Arr
     """
     if noise is None:
         return x.astype(dtype)
-    info = jnp.finfo(dtype)
+    x, info = x.astype(jnp.float32), jnp.finfo(dtype)
     dropped = MANTISSA - int(info.nmant)
 
     def dither(y: Array) -> Array:

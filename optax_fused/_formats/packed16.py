@@ -8,8 +8,9 @@ bits of mantissa instead, the same bits are close to sqrt(nu). A 32nd of that is
 `origin`, and |mu| + origin lies `steps` places above the origin on that minifloat grid.
 So mu is held relative to sqrt(nu), a ratio that Adam bounds, with no root or division.
 
-Levels count in a unit between 1/2 and 1, one for the leaf, that shrinks by b2 each step.
-The grid thus decays along with nu, and only what a gradient adds to nu is ever rounded.
+Levels count in a unit, one for the leaf, that shrinks by b2 each step and wraps around in
+one octave. The grid thus decays along with nu, and only what a gradient adds to nu is ever
+rounded. The octave is [1/2, 1), or lower for betas that need more room for the ratio.
 
 With AMSGrad this is the high half of a 32-bit word. The low half has 5 more bits of nu's
 mantissa, since a maximum would keep the peaks of nu's rounding noise, and 11 of nu_max.
@@ -33,14 +34,19 @@ _LEAST_EXPONENT = -74
 _NU_BASE = power_of_two_bits(_LEAST_EXPONENT)
 _NU_TOP = 1.75 * 2.0 ** (_LEAST_EXPONENT + 127)
 _ORIGIN_BASE = power_of_two_bits(_LEAST_EXPONENT // 2 - 5)
-# Masks in the 32-bit word. The sign is in float32's place there.
-_LEVEL, _STEPS, _FINE, _NU_MAX = 0x1FF << 22, 0x3F << 16, 0x1F << 11, 0x7FF
+_LEVEL, _STEPS = 0x1FF << 6, 0x3F
+_FINE, _NU_MAX = 0x1F << 11, 0x7FF
 _UNIT = "level_unit"
 
 
 def _unit(scales: Arrays) -> Array:
     """A fresh state holds zero, which stands for one."""
     return jnp.where(scales[_UNIT] > 0, scales[_UNIT], 1)
+
+
+def _largest_unit(square: Array) -> Array:
+    """The unit under which the last step still holds this value of mu**2 / nu."""
+    return jnp.clip(7.3**2 / square, 1 / 16, 1)
 
 
 class Packed16(Format):
@@ -63,47 +69,54 @@ class Packed16(Format):
         return (_UNIT,)
 
     def next_scales(self, scales: Arrays, row: Arrays) -> dict[str, Array]:
-        # Dropping the exponent moves every element by a whole number of levels.
-        mantissa = to_bits((_unit(scales) * row["b2"]).astype(jnp.float32)) & ~EXPONENT_MASK
-        return {_UNIT: from_bits(mantissa | power_of_two_bits(-1))}
+        # The most that mu**2 / nu can be, for a b2 near 1.
+        most = row["1-b1"] / ((1 + row["b1"]) * row["1-b2"])
+        # A change of exponent moves every element by a whole number of levels.
+        exponent = to_bits(_largest_unit(most) / 2) & EXPONENT_MASK
+        return {_UNIT: from_bits(exponent | to_bits(_unit(scales) * row["b2"]) & ~EXPONENT_MASK)}
 
     def fit_scales(self, moments: Moments) -> dict[str, Array]:
-        return {_UNIT: jnp.ones((), jnp.float32)}
+        squares = moments.mu**2 / jnp.maximum(moments.nu, self.nu_floor)
+        return {_UNIT: _largest_unit(jnp.max(squares, where=jnp.isfinite(squares), initial=0))}
 
     def columns(self, old: Arrays, new: Arrays) -> dict[str, Array]:
         return {"level_read": _unit(old), "level_write": 1 / _unit(new)}
 
     def decode(self, stored: Arrays, row: Arrays) -> Moments:
+        # Extended by its sign, which is then in float32's place too. These are casts, as
+        # Mosaic GPU keeps a bitcast integer unsigned.
         if self.amsgrad:
-            word = stored["packed32"].astype(jnp.int32)
+            whole = stored["packed32"].astype(jnp.int32)
+            word = whole >> 16
         else:
-            word = stored["packed16"].astype(jnp.int32) << 16
+            word = stored["packed16"].astype(jnp.int16).astype(jnp.int32)
         level = word & _LEVEL
-        origin = (level >> 2) + _ORIGIN_BASE
-        size = from_bits(origin + ((word & _STEPS) << 4)) - from_bits(origin)
+        origin = (level << 14) + _ORIGIN_BASE
+        size = from_bits(origin + ((word & _STEPS) << 20)) - from_bits(origin)
         mu = from_bits(to_bits(size) | (word & SIGN_MASK))
-        nu = (level >> 1) + _NU_BASE
+        nu = (level << 15) + _NU_BASE
         if not self.amsgrad:
             return Moments(mu, from_bits(nu) * row["level_read"])
-        nu_max = ((word & _NU_MAX) << 19) + _NU_BASE
-        nu += (word & _FINE) << 5
+        nu += (whole & _FINE) << 5
+        nu_max = ((whole & _NU_MAX) << 19) + _NU_BASE
         return Moments(mu, from_bits(nu) * row["level_read"], from_bits(nu_max))
 
     def encode(self, moments: Moments, row: Arrays, noise: Noise) -> dict[str, Array]:
         assert noise.mu is not None and noise.nu is not None
-        nu = to_bits(jnp.minimum(moments.nu * row["level_write"], _NU_TOP)) - _NU_BASE
+        nu = to_bits(jnp.minimum(moments.nu * row["level_write"], _NU_TOP))
         nu += top_bits(noise.nu, 16 if self.amsgrad else 21)
-        level = nu & (_LEVEL >> 1)
-        origin = (level >> 1) + _ORIGIN_BASE
+        level = nu & -(1 << 21)
+        origin = (level >> 1) + (_ORIGIN_BASE - (_NU_BASE >> 1))
         above = to_bits(jnp.abs(moments.mu) + from_bits(origin)) - origin
-        steps = jnp.minimum(above + top_bits(noise.mu, 20), _STEPS << 4)
-        sign = lax.shift_right_logical(to_bits(moments.mu), np.int32(16)) & 0x8000
-        word = ((level + (steps >> 5)) >> 15) | sign
+        steps = jnp.minimum(above + top_bits(noise.mu, 20), _STEPS << 20)
+        # The two fields in their places, under the sign, in the high half of a word.
+        fields = (level << 1) - (_NU_BASE << 1) + (steps >> 4)
+        word = fields | (to_bits(moments.mu) & SIGN_MASK)
         if self.amsgrad:
-            word = (word << 16) | ((nu >> 5) & _FINE)
+            word = (word & -(1 << 16)) | ((nu >> 5) & _FINE)
         # At the window's floor, mu's rounding noise would be larger than the gradients.
-        word = lax.select(nu < 1 << 21, jnp.zeros_like(word), word)
+        word = lax.select(level > _NU_BASE, word, jnp.zeros_like(word))
         if moments.nu_max is None:
-            return {"packed16": word.astype(jnp.uint16)}
+            return {"packed16": (word >> 16).astype(jnp.uint16)}
         nu_max = to_bits(jnp.clip(moments.nu_max, self.nu_floor, _NU_TOP)) - _NU_BASE + (1 << 18)
         return {"packed32": (word | ((nu_max >> 19) & _NU_MAX)).astype(jnp.uint32)}

@@ -22,7 +22,7 @@ RESIDUAL = "residual"
 def _binade(param: Array) -> Array:
     """The bits of the power of two that fixes the spacing of values around `param`."""
     least = power_of_two_bits(int(jnp.finfo(param.dtype).minexp))
-    return jnp.maximum(to_bits(param.astype(jnp.float32)) & EXPONENT_MASK, least)
+    return jnp.maximum(to_bits(param) & EXPONENT_MASK, least)
 
 
 def _units_per_binade(param: Array) -> float:
