@@ -81,7 +81,7 @@ def test_bad_arguments_of_a_step(changes, message):
 
 def test_an_integer_parameter_with_a_gradient():
     tx, params = of.adamw(0.1), {"layer": {"n": jnp.arange(3)}}
-    with pytest.raises(TypeError, match="layer/n is int32.*pass None"):
+    with pytest.raises(TypeError, match=r"layer/n is int32.*pass None"):
         of.step(tx, {"layer": {"n": jnp.ones(3)}}, tx.init(params), params)
 
 
@@ -123,11 +123,11 @@ def test_other_bad_calls(call, message):
 
 def test_a_kernel_that_cannot_run_raises():
     tx, params = of.adamw(0.1, implementation="pallas"), {"z": jnp.ones(2) * 1j}
-    with pytest.raises(ValueError, match="'pallas' cannot update z.*complex64"):
+    with pytest.raises(ValueError, match=r"'pallas' cannot update z.*complex64"):
         of.step(tx, params, tx.init(params), params)
 
 
 def test_rounding_that_needs_the_parameters_raises_without_them():
     tx, params = of.adam(0.1, param_rounding="stochastic"), jnp.ones(2, jnp.bfloat16)
-    with pytest.raises(ValueError, match="param_rounding='stochastic'.*params is None"):
+    with pytest.raises(ValueError, match=r"param_rounding='stochastic'.*params is None"):
         tx.update(params, tx.init(params))

@@ -1,9 +1,9 @@
-"""Decoding the moments, and moving them between formats and to and from Optax."""
+"""Moving a state between formats, and to and from Optax."""
 
 import collections
 import functools
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,48 +11,19 @@ import numpy as np
 import optax
 from jax import Array
 
-from optax_fused._api.access import find_states
+from optax_fused._api.moments import History, format_of, is_adam, read_all
 from optax_fused._backends.base import block_index, strides_of, wrap
 from optax_fused._engine.layout import reshard_like
-from optax_fused._formats import Format, identify
+from optax_fused._formats import Format
 from optax_fused._formats.base import Arrays, Moments
 from optax_fused._rule import noise
 from optax_fused._rule.rounding import RESIDUAL
 from optax_fused._state import hyperparams, paths
 from optax_fused._state.init import is_trainable
-from optax_fused._state.options import DEFAULT
 from optax_fused._state.paths import Path
 from optax_fused._state.state import AdamState, is_state, stored, unbox, with_stored
 
 _COUNTERS = ("ScaleByScheduleState", "WeightDecaySchedule")
-
-
-class _History(NamedTuple):
-    """One leaf's state, in no particular format."""
-
-    moments: Moments
-    clock: Array
-    residual: Array | None
-    #: The leaf's `(b1, b2)`, if the state knows them.
-    betas: tuple[Array, Array] | None
-
-
-def _format(fields: Arrays) -> Format:
-    return identify(fields.keys() - {RESIDUAL})
-
-
-def _betas(state: AdamState) -> tuple[Array, Array]:
-    records = [unbox(state.hyperparams[DEFAULT][name]) for name in ("b1", "b2")]
-    values, _ = hyperparams.evaluate(records, unbox(state.count))
-    return values[..., 0], values[..., 1]
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _decode(format_: Format, fields: Arrays, scales: Arrays) -> Moments:
-    fields = {name: x for name, x in fields.items() if name != RESIDUAL}
-    row = format_.columns(scales, scales)
-    mu, *squares = format_.decode(fields, row)
-    return Moments(mu, *jax.tree.map(lambda x: jnp.where(x <= format_.nu_floor, 0, x), squares))
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -72,58 +43,6 @@ def _encode(
     return {n: reshard_like(x.astype(like[n].dtype), like[n]) for n, x in fields.items()}, scales
 
 
-def _read(state: Any) -> dict[Path, _History]:
-    """The leaves of one of our states, or of an `optax.ScaleByAdamState`."""
-    if not is_state(state):
-        nu, count = paths.flatten(state.nu), unbox(state.count)
-        return {
-            path: _History(Moments(mu, nu[path].real), count, None, None)
-            for path, mu in paths.flatten(state.mu).items()
-            if is_trainable(mu)
-        }
-    betas, clocks, result = _betas(state), unbox(state.clocks), {}
-    for number, (path, fields) in enumerate(stored(state).items()):
-        scales = {name: unbox(vector)[..., number] for name, vector in state.scales.items()}
-        moments = _decode(_format(fields), fields, scales)
-        result[path] = _History(moments, clocks[..., number], fields.get(RESIDUAL), betas)
-    return result
-
-
-def _is_adam(node: Any) -> bool:
-    return is_state(node) or isinstance(node, optax.ScaleByAdamState)
-
-
-def _read_all(states: Any) -> dict[Path, _History]:
-    result: dict[Path, _History] = {}
-    for leaves in map(_read, states):
-        for path in leaves.keys() & result.keys():
-            raise ValueError(
-                f"state holds two Adam states for the leaf {paths.show(path)}. "
-                "Pass the part that holds just one."
-            )
-        result |= leaves
-    return result
-
-
-def get_moments(state: Any) -> tuple[Any, Any]:
-    """The decoded `(mu, nu)`, as trees like the parameters, without bias correction.
-
-    They are float32, or wider for float64 and complex parameters.
-    """
-    states = find_states(state).values()
-    leaves = _read_all(states)
-    model = next(iter(next(iter(states)).moments.values()))
-
-    def tree(name: str) -> Any:
-        def leaf(keys: Any, node: Any) -> Any:
-            path = paths.plain(keys)
-            return getattr(leaves[path].moments, name) if path in leaves else node
-
-        return jax.tree.map_with_path(leaf, model, is_leaf=paths.is_hole)
-
-    return tree("mu"), tree("nu")
-
-
 def _place(value: Array, like: Any) -> Array:
     """`value` with the dtype and the devices of `like`, in a buffer of its own."""
     value = jnp.array(value, dtype=like.dtype)
@@ -132,12 +51,12 @@ def _place(value: Array, like: Any) -> Array:
     return jax.device_put(value, like.sharding) if like.committed else value
 
 
-def _write_optax(fresh: Any, leaves: Mapping[Path, _History], count: Array) -> Any:
+def _write_optax(fresh: Any, leaves: Mapping[Path, History], count: Array) -> Any:
     def moment(which: int, path: Path, zeros: Array) -> Array:
         if path not in leaves:
             return zeros
         moments, clock, _, betas = leaves[path]
-        value = moments[which]
+        value = (moments.mu, moments.nu)[which]
         if betas is not None:
             # Optax has one clock for all leaves, so keep the bias-corrected value.
             ours, theirs = (1 - betas[which] ** jnp.maximum(t, 1) for t in (clock, count))
@@ -148,12 +67,12 @@ def _write_optax(fresh: Any, leaves: Mapping[Path, _History], count: Array) -> A
     return optax.ScaleByAdamState(_place(count, fresh.count), mu, nu)
 
 
-def _write(fresh: AdamState, leaves: Mapping[Path, _History], source: Any) -> AdamState:
+def _write(fresh: AdamState, leaves: Mapping[Path, History], source: Any) -> AdamState:
     changed, clocks = {}, []
     scales: dict[str, list[Array]] = {name: [] for name in fresh.scales}
     for number, (path, zeros) in enumerate(stored(fresh).items()):
         (mu, nu, nu_max), clock, residual, _ = leaves[path]
-        format_ = _format(zeros)
+        format_ = format_of(zeros)
         moments = Moments(mu, nu, (nu if nu_max is None else nu_max) if format_.amsgrad else None)
         fields, own_scales = _encode(format_, moments, zeros, fresh.seed, number)
         fields = {**zeros, **({} if residual is None else {RESIDUAL: residual}), **fields}
@@ -168,10 +87,10 @@ def _write(fresh: AdamState, leaves: Mapping[Path, _History], source: Any) -> Ad
         small = small._replace(clocks=jnp.stack(clocks), scales=stacked)
     if is_state(source):
         records = {group: dict(values) for group, values in fresh.hyperparams.items()}
-        for group, values in records.items():
-            for name in values.keys() & source.hyperparams.get(group, {}).keys():
+        for group, own in records.items():
+            for name in own.keys() & source.hyperparams.get(group, {}).keys():
                 old = unbox(source.hyperparams[group][name])
-                values[name] = hyperparams.keep_pinned(old, values[name])
+                own[name] = hyperparams.keep_pinned(old, own[name])
         small = small._replace(
             skipped=unbox(source.skipped), grad_norm=unbox(source.grad_norm), hyperparams=records
         )
@@ -181,7 +100,7 @@ def _write(fresh: AdamState, leaves: Mapping[Path, _History], source: Any) -> Ad
 
 def _is_part(node: Any) -> bool:
     """Whether the node belongs to an Adam: its moments, or the counter of its schedule."""
-    return _is_adam(node) or type(node).__name__ in _COUNTERS
+    return is_adam(node) or type(node).__name__ in _COUNTERS
 
 
 def _names(path: Path) -> Path:
@@ -197,15 +116,15 @@ def convert_state(state: Any, tx: optax.GradientTransformation, params: Any) -> 
     ones that `set_hyperparams` has set.
     """
     nodes = paths.flatten(state, _is_part)
-    sources = [node for node in nodes.values() if _is_adam(node)]
+    sources = [node for node in nodes.values() if is_adam(node)]
     if not sources:
         raise ValueError(
             f"state, a {type(state).__name__}, holds no Adam moments. Pass the state of "
             "optax.adamw or optax_fused.adamw; restore a checkpoint into that structure first."
         )
-    leaves, fresh = _read_all(sources), tx.init(params)
-    wanted = {}
-    for node in filter(_is_adam, jax.tree.leaves(fresh, is_leaf=_is_part)):
+    leaves, fresh = read_all(sources), tx.init(params)
+    wanted: dict[Path, tuple[int, ...]] = {}
+    for node in filter(is_adam, jax.tree.leaves(fresh, is_leaf=_is_part)):
         arrays = stored(node) if is_state(node) else paths.flatten(node.mu)
         firsts = {path: jax.tree.leaves(x) for path, x in arrays.items()}
         wanted |= {
@@ -220,7 +139,7 @@ def convert_state(state: Any, tx: optax.GradientTransformation, params: Any) -> 
                 "for, and a tx with an Adam for the same leaves."
             )
 
-    others = collections.defaultdict(collections.deque)  # type: ignore[var-annotated]
+    others: dict[Path, collections.deque[Any]] = collections.defaultdict(collections.deque)
     for path, node in nodes.items():
         if not _is_part(node):
             others[_names(path)].append(node)
@@ -229,8 +148,8 @@ def convert_state(state: Any, tx: optax.GradientTransformation, params: Any) -> 
     def convert(keys: Any, node: Any) -> Any:
         path = paths.plain(keys)
         if is_state(node):
-            return _write(node, leaves, nodes[path] if _is_adam(nodes.get(path)) else sources[0])
-        if _is_adam(node):
+            return _write(node, leaves, nodes[path] if is_adam(nodes.get(path)) else sources[0])
+        if is_adam(node):
             return _write_optax(node, leaves, count)
         if _is_part(node):
             return jax.tree.map(lambda like: _place(count, like), node)

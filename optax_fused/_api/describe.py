@@ -74,7 +74,7 @@ def describe(tx: optax.GradientTransformation, params: Any) -> None:
         raise ValueError("tx holds no optimizer of optax_fused. Pass one, or a chain with one.")
 
     absent = ("-", "-", "-", "-", "none (not updated by optax_fused)")
-    rows = [("leaf", "type", "group", "moments", "rounding", "backend")]
+    rows: list[tuple[str, ...]] = [("leaf", "type", "group", "moments", "rounding", "backend")]
     for path, leaf in paths.flatten(arrays).items():
         if not paths.is_hole(leaf):
             rows.append((paths.show(path), *inventory.rows.get(path, absent)))

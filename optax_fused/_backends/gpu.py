@@ -44,7 +44,7 @@ class _Place(NamedTuple):
         ]
         return cls(0, tuple(pair for pair in gaps if pair[1] and task.rule.stochastic))
 
-    def index(self, position: Array) -> Array:
+    def unsharded(self, position: Array) -> Array:
         position += wrap(self.first)
         return sum((lax.div(position, wrap(n)) * wrap(gap) for n, gap in self.gaps), position)
 
@@ -82,7 +82,7 @@ def _launch(
                 position = plgpu.broadcasted_iota(jnp.uint32, (launch.tile,), 0, layout=registers)
                 position += tile * launch.tile + block.start
                 branches = slots if len(set(places)) > 1 else 1
-                index = tiles.choose(block.slot, lambda i: places[i].index(position), branches)
+                index = tiles.choose(block.slot, lambda i: places[i].unsharded(position), branches)
                 index += row.get(ORIGIN, wrap(0))
             values = jax.tree.leaves(adam.apply(rule, row, index, leaf))
 
@@ -130,8 +130,8 @@ def update(
             results[i], end = lax.optimization_barrier((results[i], end))
             results.append(end)
 
-    kinds = [(tasks[i].rule, *(x.dtype for x in jax.tree.leaves(leaves[i]))) for i in rows]
-    loaded = [sum(dtype.itemsize for dtype in dtypes) for _, *dtypes in kinds]
+    kinds = [(tasks[i].rule, tuple(x.dtype for x in jax.tree.leaves(leaves[i]))) for i in rows]
+    loaded = [sum(dtype.itemsize for dtype in dtypes) for _, dtypes in kinds]
     tunings = [_FEW_BYTES_TUNING if size <= _FEW_BYTES else _TUNING for size in loaded]
     sizes = [grad.size for grad, _ in sources]
     for launch, members in schedule(zip(kinds, sizes, tunings, strict=True)):

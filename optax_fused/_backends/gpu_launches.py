@@ -10,6 +10,8 @@ from typing import NamedTuple
 LANES = 128
 #: Enough blocks to fill a GPU a few times over.
 _ENOUGH_BLOCKS = 4096
+#: A leaf of more tiles than this is long.
+_LONG = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,10 +55,11 @@ class Launch(NamedTuple):
 Assigned = tuple[Launch, tuple[int, ...]]
 
 
-def _spans(size: int, wide: int) -> Iterator[tuple[int, Span]]:
+def _spans(size: int, wide: int, beside_long: bool) -> Iterator[tuple[int, Span]]:
     """Covers all but `size % LANES` elements: wide tiles first, then the least ones."""
-    # A short leaf is not worth a place in two launches.
-    tiles = size // wide if size % wide < LANES or size > 16 * wide else 0
+    # A short leaf is worth neither a place in two launches, nor a wide kernel of its own.
+    is_wide = size > _LONG * wide or (beside_long and size % wide < LANES)
+    tiles = size // wide if is_wide else 0
     if tiles:
         yield wide, Span(size, 0, tiles)
     if rest := (size - tiles * wide) // LANES:
@@ -101,8 +104,10 @@ def schedule(leaves: Iterable[tuple[Hashable, int, Tuning]]) -> Iterator[Assigne
     """The launches for leaves of `(kind, size, tuning)`. Only one kind shares a launch."""
     classes: dict[tuple[Hashable, int, Tuning], dict[Span, list[int]]]
     classes = collections.defaultdict(lambda: collections.defaultdict(list))
+    leaves = list(leaves)
+    long_kinds = {kind for kind, size, tuning in leaves if size > _LONG * tuning.tile}
     for leaf, (kind, size, tuning) in enumerate(leaves):
-        for tile, span in _spans(size, tuning.tile):
+        for tile, span in _spans(size, tuning.tile, kind in long_kinds):
             classes[kind, tile, tuning][span].append(leaf)
     for (_, tile, tuning), members in classes.items():
         yield from _deal(tile, members, tuning)

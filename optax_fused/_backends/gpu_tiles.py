@@ -68,7 +68,7 @@ def load(refs: Any, launch: Launch, slot: int, tile: Array, registers: Any) -> A
     ]
     # Or LLVM merges the slots' loads, forgets their alignment, and loads element by element.
     lax.optimization_barrier(tile)
-    return jax.tree.structure(refs).unflatten(values)
+    return jax.tree.unflatten(jax.tree.structure(refs), values)
 
 
 def zeros(launch: Launch, dtype: Any, registers: Any) -> Array:
@@ -97,7 +97,8 @@ def run(
     tree = jax.tree.structure((inputs, in_place))
 
     def adamw(*refs: Any) -> None:
-        body(*tree.unflatten(refs), _locate(lax.axis_index("block").astype(jnp.uint32), launch))
+        read, written = jax.tree.unflatten(tree, refs)
+        body(read, written, _locate(lax.axis_index("block").astype(jnp.uint32), launch))
 
     kernel = plgpu.kernel(
         adamw,

@@ -65,7 +65,7 @@ def _update_leaf(task: Task, interpret: bool, table: Table, leaf: Leaf) -> Resul
     def like(x: Array) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(shape, x.dtype, manual_axis_type=jax.typeof(leaf.grad).mat)
 
-    output = leaf.param if rule.in_place else jax.ShapeDtypeStruct(shape, rule.update_dtype)
+    output: Any = leaf.param if rule.in_place else jax.ShapeDtypeStruct(shape, rule.update_dtype)
     shapes = jax.tree.map(like, Result(output, leaf.stored))
     # The in-place operands are the last ones, in the order of the outputs.
     operands, outputs = len(jax.tree.leaves((table, leaf))), 1 + len(leaf.stored)
@@ -80,7 +80,7 @@ def _update_leaf(task: Task, interpret: bool, table: Table, leaf: Leaf) -> Resul
         in_specs=[specs(table, pl.BlockSpec(memory_space=pltpu.SMEM)), specs(leaf, blocked)],
         out_specs=(specs(shapes, blocked),),
         input_output_aliases=aliases,
-        compiler_params=pltpu.CompilerParams(dimension_semantics=("parallel",) * len(shape)),
+        compiler_params=pltpu.CompilerParams(dimension_semantics=(pltpu.PARALLEL,) * len(shape)),
         interpret=pltpu.InterpretParams(out_of_bounds_reads="raise") if interpret else False,
     )(table, leaf)
     return jax.tree.map(lambda x: x.reshape(original), result)

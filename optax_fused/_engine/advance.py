@@ -44,7 +44,8 @@ def _rescale(
     entries: Sequence[Entry], columns: Arrays, old: Arrays, found: Arrays
 ) -> tuple[dict[str, Array], dict[str, Array]]:
     """The leaves' next scales, and the columns that their formats read."""
-    row, new, extra = lax.stop_gradient({**columns, **found}), dict(old), {}
+    row, new = lax.stop_gradient({**columns, **found}), dict(old)
+    extra: dict[str, Array] = {}
     if PEAK in row:
         row[PEAK] = row[PEAK] * row.get("grad_shrink", 1) * row.get("grad_factor", 1)
     # Formats that differ only in AMSGrad agree on what they share, and the others'

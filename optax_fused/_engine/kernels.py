@@ -99,13 +99,13 @@ mlir.register_lowering(_retype_p, lambda ctx, x, to: [x])
 
 def _result_types(job: Job, *args: Any) -> Any:
     jaxpr, shapes = jax.make_jaxpr(job.on(None), return_shape=True)(*args)
-    return jax.tree.structure(shapes).unflatten(jaxpr.out_avals)
+    return jax.tree.unflatten(jax.tree.structure(shapes), jaxpr.out_avals)
 
 
 def _compiled(job: Job, *args: Any) -> Any:
     flat, tree = jax.tree.flatten(args)
     types, results = jax.tree.flatten(_result_types(job, *args))
-    return results.unflatten(_kernel_p.bind(*flat, job=job, tree=tree, out=tuple(types)))
+    return jax.tree.unflatten(results, _kernel_p.bind(*flat, job=job, tree=tree, out=tuple(types)))
 
 
 def _interpreted(job: Job, *args: Any) -> Any:

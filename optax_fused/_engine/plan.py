@@ -65,8 +65,9 @@ def _match(grads: Any, params: Any, arrays: Mapping[Path, Any]) -> dict[Path, Le
     for path, fields in arrays.items():
         if param_at is not None and paths.is_hole(param_at.get(path)):
             raise ValueError(f"params lacks the leaf {paths.show(path)}. {_SAME_TREE}")
-        if not _is_absent(grad := grad_at.get(path)):
-            leaves[path] = Leaf(grad, param_at and param_at[path], fields)
+        if not _is_absent(grad_at.get(path)):
+            grad = grad_at[path]
+            leaves[path] = Leaf(grad, None if param_at is None else param_at[path], fields)
             shapes = {"gradient": grad, "parameter": leaves[path].param} | fields
             shapes = {name: np.shape(x) for name, x in shapes.items() if x is not None}
             if len(set(shapes.values())) > 1:
