@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.sharding import AxisType
-from jax.sharding import PartitionSpec as P
 from support import assert_close, compilations, draw, each_format, train
 
 import optax_fused as of
@@ -75,7 +74,7 @@ def test_linen_train_states(moments):
         )
         assert state.step == 3
         for tree in state.opt_state.moments.values():
-            assert tree["kernel"].value.sharding.spec == P(*SPLIT)
+            assert tree["kernel"].value.addressable_data(0).shape == (3, 2)
         results.append(state.params)
     assert_close(*results)
 
@@ -102,7 +101,7 @@ def test_nnx_optimizers(moments, kind):
             run(step, (model, optimizer), lambda p, r: (p[0], set_rate(p[1], r)), lambda p: p[0])
         assert of.get_hyperparams(optimizer)["learning_rate"] == 0
         assert of.get_stats(optimizer)["count"] == optimizer.step[...] == 3
-        assert of.get_moments(optimizer)[0]["kernel"].sharding.spec == P(*SPLIT)
+        assert of.get_moments(optimizer)[0]["kernel"].addressable_data(0).shape == (3, 2)
         results.append(model.kernel[...])
     assert_close(*results)
 

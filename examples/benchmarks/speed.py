@@ -65,7 +65,11 @@ def _time_tree(tree: str, names: list[str], compiled: Any, turn: Any) -> list[Ro
     finally:
         compiled.wait()
     with turn:
-        return [run() for run in runs]
+        rows = [run() for run in runs]
+    print(
+        f"{tree}, ms:", *(f"{row['device ms'] or row['wall ms']:.4g}" for row in rows), flush=True
+    )
+    return rows
 
 
 def _time_machine(trees: list[str]) -> tuple[str, float, list[Row]]:

@@ -1,0 +1,65 @@
+"""Draws the manual's charts from the `--json` results of `speed` and `quality`."""
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+
+#: The cases of the speed chart, with their moments and parameters.
+BARS = {
+    "torch fused/f32": "PyTorch fused: float32, float32",
+    "optax/f32/update": "Optax: float32, float32",
+    "flashoptim/bf16": "flashoptim: 8-bit, bfloat16",
+    "optax/bf16/update": "Optax: bfloat16, bfloat16 (to nearest)",
+    "float32/f32/step": "optax_fused: float32, float32",
+    "packed16/f32/step": "optax_fused: packed16, float32",
+    "packed16/bf16/step": "optax_fused: packed16, bfloat16",
+}
+
+
+def speed_chart(results: dict[str, Any]) -> Figure:
+    times = {row["case"]: row["wall ms"] for row in results["rows"] if row["tree"] == "llama1b"}
+    shown = {label: times[case] for case, label in BARS.items() if case in times}
+    figure = Figure(figsize=(8, 3.2), layout="constrained")
+    axes = figure.subplots()
+    colors = ["tab:blue" if label.startswith("optax_fused") else "silver" for label in shown]
+    axes.bar_label(axes.barh([*shown], [*shown.values()], color=colors), fmt="%.1f", padding=3)
+    axes.set(xlabel="wall time of a step (ms)", ylabel="moments, parameters")
+    axes.invert_yaxis()
+    axes.margins(x=0.08)
+    figure.suptitle(f"AdamW on Llama-1B's parameters, {results['machine']}")
+    return figure
+
+
+def quality_chart(rows: list[dict[str, Any]]) -> Figure:
+    variants = [name for name in rows[0] if name not in ("betas", "float32")]
+    figure = Figure(figsize=(8, 3.6), layout="constrained")
+    axes, places = figure.subplots(), np.arange(len(variants))
+    for number, row in enumerate(rows):
+        shift = (number - (len(rows) - 1) / 2) / (len(rows) + 1)
+        axes.barh(
+            places + shift, [row[v] for v in variants], 1 / (len(rows) + 1), label=row["betas"]
+        )
+    axes.set_yticks(places, variants)
+    axes.set(xlabel="validation loss minus float32's", ylabel="moments + bfloat16 parameters")
+    axes.invert_yaxis()
+    axes.axvline(0, color="black", linewidth=0.8)
+    axes.legend(title="b1, b2")
+    return figure
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("speed", type=Path)
+    parser.add_argument("quality", type=Path)
+    parser.add_argument("--out", type=Path, default=Path("docs"))
+    args = parser.parse_args()
+    speed_chart(json.loads(args.speed.read_text())).savefig(args.out / "speed.png")
+    quality_chart(json.loads(args.quality.read_text())).savefig(args.out / "quality.png")
+
+
+if __name__ == "__main__":
+    main()
