@@ -102,8 +102,9 @@ def main() -> None:
 
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots(subplot_kw={"xlabel": "step", "ylabel": "loss (nats a byte)"})
-    for name in args.optimizers:
-        axes.plot(train(name, args), label=name, alpha=0.7, linewidth=1)
+    for number, name in enumerate(args.optimizers):
+        # Ever thinner, as the curves all but coincide.
+        axes.plot(train(name, args), label=name, linewidth=2.5 / (1 + 2 * number))
     axes.legend()
     figure.savefig(args.out / "loss.png")
     print(f"The plot is in {args.out / 'loss.png'}")

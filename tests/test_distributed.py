@@ -32,14 +32,13 @@ def work(address, rank):
 
 @pytest.mark.slow
 def test_two_processes_on_loopback():
-    from support import python
+    from support import ROOT, python
 
+    environment = {"JAX_PLATFORMS": "cpu", "PYTHONPATH": str(ROOT)}
     with socket.create_server(("127.0.0.1", 0)) as server:
         address = f"127.0.0.1:{server.getsockname()[1]}"
     with ThreadPoolExecutor(2) as pool:
-        outputs = pool.map(
-            lambda rank: python(__file__, address, rank, JAX_PLATFORMS="cpu"), (0, 1)
-        )
+        outputs = pool.map(lambda rank: python(__file__, address, rank, **environment), (0, 1))
         assert all("agreed on 2 processes" in output for output in outputs)
 
 

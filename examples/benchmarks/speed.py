@@ -66,9 +66,8 @@ def _time_tree(tree: str, names: list[str], compiled: Any, turn: Any) -> list[Ro
         compiled.wait()
     with turn:
         rows = [run() for run in runs]
-    print(
-        f"{tree}, ms:", *(f"{row['device ms'] or row['wall ms']:.4g}" for row in rows), flush=True
-    )
+        # A long run shows what it has so far.
+        timing.print_table(rows)
     return rows
 
 
