@@ -84,6 +84,8 @@ def test_another_format_or_other_leaves_raise(save, tmp_path):
         {"moments": "packed16", "amsgrad": True},
         {"mu_dtype": jnp.bfloat16},
         {"param_rounding": "compensated"},
+        {"clip_norm": 1.0},
+        {"groups": {"slow": {"b1": 0.5}}, "labels": "slow"},
     ]
     states = [of.adamw(0.1, **own).init(PARAMS) for own in options]
     states += [

@@ -88,3 +88,29 @@ def test_the_source_outlives_a_donated_result():
 def test_what_does_not_fit_raises(source, params, message):
     with pytest.raises(ValueError, match=message):
         of.convert_state(source.init(PARAMS), of.adamw(0.1), params)
+
+
+def test_a_set_value_reaches_the_groups_that_follow_the_default():
+    labels = {"bias": "own", "kernel": "default"}
+    state = of.adamw(0.1, groups={"own": {}, "chosen": {}}, labels=labels).init(PARAMS)
+    state = of.set_hyperparams(state, learning_rate=0.5)
+    state = of.set_hyperparams(state, "chosen", learning_rate=2.0)
+    groups = {"own": {"learning_rate": 0.0}, "chosen": {}, "new": {}}
+    state = of.convert_state(state, of.adamw(0.1, groups=groups, labels=labels), PARAMS)
+    assert [of.get_hyperparams(state, name)["learning_rate"] for name in groups] == [0, 2, 0.5]
+
+
+def test_a_schedule_function_is_read_at_the_count_that_carries_over():
+    _, state = train(optax.adamw(RATE), PARAMS, GRADS)
+    converted = of.convert_state(state, guarded(of.adamw(RATE)), PARAMS)
+    assert_close(of.get_hyperparams(converted)["learning_rate"], 0.04)
+
+
+@each_format
+def test_moments_of_a_batch_of_states(moments):
+    tx, params = of.adamw(0.1, moments=moments), jnp.ones(3)
+    sizes = jnp.array([1.0, 10, 100])
+    states = jax.vmap(lambda size: tx.update(size * params, tx.init(params), params)[1])(sizes)
+    np.testing.assert_allclose(of.get_moments(states)[0], np.outer(sizes, params) / 10, rtol=0.13)
+    with pytest.raises(ValueError, match=r"batch of \(3,\)"):
+        of.convert_state(states, tx, params)

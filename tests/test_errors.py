@@ -64,6 +64,7 @@ def test_bad_options(options, message):
         ({"state": optax.adamw(0.1).init(PARAMS)}, "convert_state"),
         ({"state": of.adamw(0.1, moments="packed16").init(PARAMS)}, "packed16.*convert_state"),
         ({"state": of.adamw(0.1, clip_norm=1.0).init(PARAMS)}, "clip_norm.*convert_state"),
+        ({"state": optax.tree.set(of.adamw(0.1).init(PARAMS), b1=0.5)}, "b1.*set_hyperparams"),
         ({"active": {"bias": True}}, "active has no entry for the parameter kernel"),
         ({"active": jax.tree.map(lambda x: x > 0, PARAMS)}, r"active at bias.*\(5,\)"),
         ({"skip": np.ones(2, bool)}, r"skip.*\(2,\)"),
@@ -89,7 +90,7 @@ def test_an_integer_parameter_with_a_gradient():
     "arguments, message",
     [
         ({"rate": 1.0}, "'rate'.*learning_rate"),
-        ({"clip_norm": 1.0}, "'clip_norm'"),
+        ({"clip_norm": 1.0}, "clip_norm=math.inf"),
         ({"group": "head", "b1": 0.5}, "group: 'head'"),
         ({"b1": 1.5}, "b1 is 1.5"),
         ({"eps": 0.0}, "both zero"),

@@ -108,20 +108,20 @@ def test_nnx_optimizers(moments, kind):
 
 @each_format
 def test_equinox_filtered_trees(moments):
-    model = eqx.nn.MLP(3, 1, 8, 1, key=jax.random.key(0))
-    mask = jax.tree.map(lambda x: x.ndim > 1, eqx.filter(model, eqx.is_array))
-    tx = adamw(moments, mask=mask)
+    # Besides arrays, it holds functions, Python numbers and a key.
+    layers = [eqx.nn.MLP(3, 1, 8, 1, key=jax.random.key(0)), eqx.nn.Dropout(0.1, inference=True)]
+    model = eqx.nn.Sequential(layers), jax.random.key(1)
+    tx = adamw(moments, mask=lambda params: jax.tree.map(lambda x: x.ndim > 1, params))
 
     @eqx.filter_jit(donate="all")
     def train_step(carry):
         model, state = carry
-        grads = eqx.filter_grad(lambda model: jnp.sum(jax.vmap(model)(X) ** 2))(model)
-        updates, state = tx.update(grads, state, eqx.filter(model, eqx.is_array))
-        # `step` also takes the unfiltered model.
+        grads = eqx.filter_grad(lambda model: jnp.sum(jax.vmap(model[0])(X) ** 2))(model)
+        updates, state = tx.update(grads, state, model)
         return of.step(tx, grads, state, eqx.apply_updates(model, updates))
 
-    carry = model, tx.init(eqx.filter(model, eqx.is_array))
-    run(train_step, carry, set_rate, lambda carry: eqx.filter(carry[0], eqx.is_array))
+    carry = model, tx.init(eqx.filter(model, eqx.is_inexact_array))
+    run(train_step, carry, set_rate, lambda carry: eqx.filter(carry[0], eqx.is_inexact_array))
 
 
 def test_our_wrappers_pass_extra_arguments_on():
@@ -151,6 +151,12 @@ def test_an_nnx_optimizer_changes_its_format():
     assert_close(of.get_moments(new), of.get_moments(old), 2**-7)
     new.update(model, nnx.state(model))
     assert of.get_stats(new)["count"] == 2
+
+
+def test_a_module_that_holds_an_optimizer_is_changed_in_place():
+    optimizer = fused.Optimizer(nnx.Linear(3, 2, rngs=nnx.Rngs(0)), adamw("float32"), wrt=nnx.Param)
+    of.set_hyperparams(nnx.Dict(optimizer=optimizer), learning_rate=0.5)
+    assert of.get_hyperparams(optimizer)["learning_rate"] == 0.5
 
 
 def test_importing_the_package_does_not_import_flax():

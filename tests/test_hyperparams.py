@@ -121,3 +121,10 @@ def test_groups_follow_the_default_unless_they_have_a_value():
 def test_the_state_outranks_the_constructors_numbers():
     state = of.adamw(0.25).init(jnp.zeros(()))
     assert rate_taken(stepper(of.adamw(9.0)), state)[0] == pytest.approx(0.25, rel=1e-5)
+
+
+def test_a_value_is_set_in_each_optimizer_that_has_it():
+    tx = optax.partition({"a": of.adamw(0.1), "b": of.adam(0.1)}, {"bias": "a", "kernel": "b"})
+    state = of.set_hyperparams(tx.init(draw(0)), weight_decay=0.25, b1=0.5)
+    a, b = (of.get_hyperparams(state.inner_states[name]) for name in "ab")
+    assert (a["weight_decay"], a["b1"], b["b1"]) == (0.25, 0.5, 0.5)

@@ -39,7 +39,8 @@ several_devices = pytest.mark.skipif(DEVICES == 1, reason="needs several devices
 
 
 def make_mesh(kind):
-    return jax.make_mesh(GRID, ("x", "y"), (AxisType[kind],) * 2)
+    types = (AxisType.Explicit, AxisType.Auto) if kind == "mixed" else (AxisType[kind],) * 2
+    return jax.make_mesh(GRID, ("x", "y"), types)
 
 
 def named(mesh, specs=SPECS):
@@ -105,13 +106,14 @@ def test_lax_on_a_mesh(kind, moments, platform, monkeypatch):
     "kind, moments, kernel",
     [
         ("Auto", "float8", KERNELS[0]),
+        ("mixed", "packed16", KERNELS[0]),
         ("Explicit", "packed16", KERNELS[0]),
         ("Explicit", "float8", KERNELS[-1]),
     ],
 )
 def test_kernels_on_a_mesh(kind, moments, kernel):
     shardings = named(make_mesh(kind))
-    tx = adamw(moments, implementation=kernel, shardings=shardings if kind == "Auto" else None)
+    tx = adamw(moments, implementation=kernel, shardings=None if kind == "Explicit" else shardings)
     state = of.state_shardings(tx, jax.device_put(PARAMS, shardings))
     second_step(stepper(tx), moments, shardings, state)
 

@@ -61,7 +61,6 @@ def _set(state: Any, group: str, values: dict[str, hyperparams.Value]) -> Any:
         return state
     groups = {name: dict(records) for name, records in state.hyperparams.items()}
     for name, value in values.items():
-        check_choice(f"hyperparameter of group {group!r}", name, groups[group])
         for other, records in groups.items():
             if name in records and group in (other, DEFAULT):
                 change = functools.partial(
@@ -83,20 +82,28 @@ def set_hyperparams(state: Any, group: str | None = None, **values: hyperparams.
 
     Args:
       state: Anything that holds our state: a chain's state, a `TrainState`, and so on.
-        An `nnx.Optimizer`, being mutable, is changed in place and returned.
+        An `nnx.Optimizer`, or a module that holds one, is changed in place and returned.
       group: The group to change. By default, the default group and each group that has
         no value of its own for the hyperparameter.
       **values: Numbers, or schedules from `optax_fused.schedules`.
     """
     nnx = sys.modules.get("flax.nnx")
-    if nnx and isinstance(state, nnx.Optimizer):
-        changed = set_hyperparams(nnx.as_pure(state.opt_state), group, **values)
-        nnx.update(state.opt_state, nnx.state(changed))
+    if nnx and isinstance(state, nnx.Optimizer | nnx.Module):
+        held = [x.opt_state for _, x in nnx.iter_graph(state) if isinstance(x, nnx.Optimizer)]
+        nnx.update(held, nnx.state(set_hyperparams(nnx.as_pure(held), group, **values)))
         return state
 
     group = DEFAULT if group is None else group
-    check_choice("group", group, {g: 0 for s in find_states(state).values() for g in s.hyperparams})
+    found = [own.hyperparams for own in find_states(state).values()]
+    check_choice("group", group, {name: None for groups in found for name in groups})
+    known = {name: None for groups in found for name in groups.get(group, ())}
+    if group == DEFAULT and "clip_norm" in values.keys() - known:
+        raise ValueError(
+            f"clip_norm={values['clip_norm']} cannot be set, as the optimizer was made without "
+            "one. Make it with clip_norm=math.inf, which clips nothing until it is set."
+        )
     for name, value in values.items():
+        check_choice(f"hyperparameter of group {group!r}", name, known)
         if hyperparams.is_function(value):
             raise TypeError(
                 f"{name} is the function {value!r}, which a state cannot hold. Pass a number "

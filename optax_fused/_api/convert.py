@@ -14,12 +14,14 @@ from jax import Array
 from optax_fused._api.moments import History, format_of, is_adam, read_all
 from optax_fused._backends.base import block_index, strides_of, wrap
 from optax_fused._engine.layout import reshard_like
+from optax_fused._engine.optimizer import Observer, Optimizer, observed_by
 from optax_fused._formats import Format
 from optax_fused._formats.base import Arrays, Moments
 from optax_fused._rule import noise
 from optax_fused._rule.rounding import RESIDUAL
 from optax_fused._state import hyperparams, paths
 from optax_fused._state.init import is_trainable
+from optax_fused._state.options import DEFAULT
 from optax_fused._state.paths import Path
 from optax_fused._state.state import AdamState, is_state, stored, unbox, with_stored
 
@@ -67,7 +69,33 @@ def _write_optax(fresh: Any, leaves: Mapping[Path, History], count: Array) -> An
     return optax.ScaleByAdamState(_place(count, fresh.count), mu, nu)
 
 
-def _write(fresh: AdamState, leaves: Mapping[Path, History], source: Any) -> AdamState:
+def _carry_pinned(old: Mapping[str, Arrays], new: Mapping[str, Arrays]) -> dict[str, Any]:
+    """The `new` hyperparameters, after the calls of `set_hyperparams` that made `old`."""
+
+    def carry(group: str, name: str) -> Array:
+        record = new[group][name]
+        if group != DEFAULT:
+            record = hyperparams.follow(carry(DEFAULT, name), record)
+        if name in old.get(group, {}):
+            record = hyperparams.keep_pinned(unbox(old[group][name]), record)
+        return record
+
+    return {group: {name: carry(group, name) for name in new[group]} for group in new}
+
+
+class _Owners(Observer):
+    """The optimizer that made each fresh state, by the identity of its count."""
+
+    def __init__(self) -> None:
+        self.of: dict[int, Optimizer] = {}
+
+    def on_init(self, optimizer: Optimizer, params: Any, state: AdamState) -> None:
+        self.of[id(state.count)] = optimizer
+
+
+def _write(
+    fresh: AdamState, optimizer: Optimizer | None, leaves: Mapping[Path, History], source: Any
+) -> AdamState:
     changed, clocks = {}, []
     scales: dict[str, list[Array]] = {name: [] for name in fresh.scales}
     for number, (path, zeros) in enumerate(stored(fresh).items()):
@@ -86,14 +114,13 @@ def _write(fresh: AdamState, leaves: Mapping[Path, History], source: Any) -> Ada
         stacked = {name: jnp.stack(values) for name, values in scales.items()}
         small = small._replace(clocks=jnp.stack(clocks), scales=stacked)
     if is_state(source):
-        records = {group: dict(values) for group, values in fresh.hyperparams.items()}
-        for group, own in records.items():
-            for name in own.keys() & source.hyperparams.get(group, {}).keys():
-                old = unbox(source.hyperparams[group][name])
-                own[name] = hyperparams.keep_pinned(old, own[name])
         small = small._replace(
-            skipped=unbox(source.skipped), grad_norm=unbox(source.grad_norm), hyperparams=records
+            skipped=unbox(source.skipped),
+            grad_norm=unbox(source.grad_norm),
+            hyperparams=_carry_pinned(source.hyperparams, fresh.hyperparams),
         )
+    if optimizer is not None:
+        small = optimizer.refresh(small)
     small = jax.tree.map(_place, small, fresh._replace(moments={}))
     return with_stored(small._replace(moments=fresh.moments), changed)
 
@@ -122,7 +149,15 @@ def convert_state(state: Any, tx: optax.GradientTransformation, params: Any) -> 
             f"state, a {type(state).__name__}, holds no Adam moments. Pass the state of "
             "optax.adamw or optax_fused.adamw; restore a checkpoint into that structure first."
         )
-    leaves, fresh = read_all(sources), tx.init(params)
+    count = unbox(sources[0].count)
+    if np.shape(count):
+        raise ValueError(
+            f"state is a batch of {np.shape(count)} states, as from pmap or vmap. "
+            "Convert one of them, or call convert_state under jax.vmap."
+        )
+    owners = _Owners()
+    with observed_by(owners):
+        leaves, fresh = read_all(sources), tx.init(params)
     wanted: dict[Path, tuple[int, ...]] = {}
     for node in filter(is_adam, jax.tree.leaves(fresh, is_leaf=_is_part)):
         arrays = stored(node) if is_state(node) else paths.flatten(node.mu)
@@ -143,12 +178,12 @@ def convert_state(state: Any, tx: optax.GradientTransformation, params: Any) -> 
     for path, node in nodes.items():
         if not _is_part(node):
             others[_names(path)].append(node)
-    count = unbox(sources[0].count)
 
     def convert(keys: Any, node: Any) -> Any:
         path = paths.plain(keys)
         if is_state(node):
-            return _write(node, leaves, nodes[path] if is_adam(nodes.get(path)) else sources[0])
+            source = nodes[path] if is_adam(nodes.get(path)) else sources[0]
+            return _write(node, owners.of.get(id(node.count)), leaves, source)
         if is_adam(node):
             return _write_optax(node, leaves, count)
         if _is_part(node):
@@ -162,6 +197,6 @@ def convert_state(state: Any, tx: optax.GradientTransformation, params: Any) -> 
     if lost := [paths.show(names) for names, queue in others.items() if queue]:
         raise ValueError(
             f"The state of tx has no place for {', '.join(lost)}. Give tx the same wrappers, "
-            "or pass only the inner Adam state to drop these."
+            "or pass only the part to keep, such as a TrainState's opt_state."
         )
     return result

@@ -42,6 +42,9 @@ def _betas(state: AdamState) -> tuple[Array, Array]:
 @functools.partial(jax.jit, static_argnums=0)
 def _decode(format_: Format, fields: Arrays, scales: Arrays) -> Moments:
     fields = {name: x for name, x in fields.items() if name != RESIDUAL}
+    # The states of `vmap` and `pmap` have leading axes, which their scales share.
+    rank = next(iter(fields.values())).ndim
+    scales = {name: jnp.expand_dims(x, range(x.ndim, rank)) for name, x in scales.items()}
     row = format_.columns(scales, scales)
     mu, *squares = format_.decode(fields, row)
     return Moments(mu, *jax.tree.map(lambda x: jnp.where(x <= format_.nu_floor, 0, x), squares))

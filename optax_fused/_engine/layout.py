@@ -10,17 +10,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from optax_fused._backends.base import explicit_sharding, strides_of, wrap
 from optax_fused._state import placement
-from optax_fused._state.placement import parts
-
-#: For each axis of an array, the mesh axes that split it.
-Split = tuple[tuple[str, ...], ...]
-
-
-def _split(spec: PartitionSpec, rank: int, axes: Any) -> Split:
-    """The part of `spec` that is on the mesh axes `axes`."""
-    entries = [e if isinstance(e, tuple) else (e,) for e in spec.partitions]
-    entries += [()] * (rank - len(entries))
-    return tuple(tuple(axis for axis in entry if axis in axes) for entry in entries)
+from optax_fused._state.placement import Split, parts
 
 
 def axes_of(split: Split) -> tuple[str, ...]:
@@ -69,14 +59,16 @@ def find(array: Any, hint: placement.Hint, count: Array) -> Layout:
     if hint is None or mesh.empty:
         # What varies over an axis is split over it, unless the whole optimizer varies.
         varying = aval.mat.varying - jax.typeof(count).mat.varying
-        outer = _split(PartitionSpec(tuple(a for a in manual if a in varying)), len(shape), manual)
+        outer = placement.split(
+            PartitionSpec(tuple(a for a in manual if a in varying)), len(shape), manual
+        )
         known = parts(mesh, mesh.auto_axes) == 1
-        inner = _split(aval.sharding.spec, len(shape), open_axes) if known else None
+        inner = placement.split(aval.sharding.spec, len(shape), open_axes) if known else None
     else:
         spec = placement.spec_of(hint)
-        outer = _split(spec, len(shape), manual)
+        outer = placement.split(spec, len(shape), manual)
         # Under pmap, a scalar is a shard of a vector.
-        inner = _split(spec, len(shape), open_axes)[: len(shape)]
+        inner = placement.split(spec, len(shape), open_axes)[: len(shape)]
     whole = [n * parts(mesh, entry) for n, entry in zip(shape, outer, strict=False)]
     return Layout(mesh, outer, inner, strides_of(whole))
 
@@ -93,5 +85,5 @@ def reshard_to(x: Array, layout: Layout) -> Array:
     """Gives `x` the layout's split on the Explicit axes, which `shard_map` insists on."""
     if not layout.mesh.explicit_axes or layout.inner is None:
         return x
-    split = _split(spec_of(layout.inner), x.ndim, layout.mesh.explicit_axes)
+    split = placement.split(spec_of(layout.inner), x.ndim, layout.mesh.explicit_axes)
     return jax.sharding.reshard(x, NamedSharding(layout.mesh, spec_of(split)))

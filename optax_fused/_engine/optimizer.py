@@ -18,7 +18,7 @@ from optax_fused._state import hyperparams, paths
 from optax_fused._state.checks import check_flag, check_scalar
 from optax_fused._state.init import init
 from optax_fused._state.options import DEFAULT, Options
-from optax_fused._state.state import AdamState, with_stored
+from optax_fused._state.state import AdamState, stored, with_stored
 
 
 class Observer:
@@ -84,7 +84,7 @@ class Optimizer:
         result = observer and observer.on_update(self, updates, state, params, extra)
         return result or self.run(updates, state, params, extra, in_place=False)
 
-    def _refresh(self, state: AdamState) -> AdamState:
+    def refresh(self, state: AdamState) -> AdamState:
         """Reads the constructor's functions and arrays at the state's count."""
         return state._replace(
             hyperparams={
@@ -114,22 +114,28 @@ class Optimizer:
             tuple(entries.values()),
             options.implementation,
             options.skip_nonfinite,
-            self._refresh(state)._replace(moments={}),
+            self.refresh(state)._replace(moments={}),
             leaves,
             _controls(options, model, entries, extra),
         )
         done = dict(zip(entries, results, strict=True))
         # Refreshed again, so that `get_hyperparams` finds the next step's values.
-        state = self._refresh(scalars._replace(moments=state.moments))
+        state = self.refresh(scalars._replace(moments=state.moments))
         state = with_stored(state, {path: result.stored for path, result in done.items()})
+
+        arrays = {} if in_place else stored(state)
 
         def output(path: paths.Path, leaf: Any) -> Any:
             if path in done:
                 return keep_weak_type(leaf, done[path].output) if in_place else done[path].output
             if in_place:
                 return leaf
-            # Zeros, since `optax.apply_updates` cannot add `None`.
-            is_array = isinstance(leaf, jax.Array | np.ndarray | float)
-            return jnp.full_like(leaf, -0.0) if is_array and params is not None else None
+            # Zeros, since `optax.apply_updates` cannot add `None`. Equinox can, and needs it
+            # for a module's keys and Python numbers.
+            is_array = isinstance(leaf, jax.Array | np.ndarray)
+            adds = (
+                not jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key) if is_array else path in arrays
+            )
+            return jnp.full_like(leaf, -0.0) if adds and params is not None else None
 
         return paths.rebuild(model, output), state

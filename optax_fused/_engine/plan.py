@@ -124,6 +124,13 @@ def check_state(options: Options, state: Any) -> None:
         raise ValueError(
             f"The state has the hyperparameters {found}, but this optimizer {wanted}. {_CONVERT}"
         )
+    for records in state.hyperparams.values():
+        for name, record in records.items():
+            if np.ndim(record) == 0:
+                raise ValueError(
+                    f"The state's {name} was overwritten with the number {record}, as "
+                    f"optax.tree.set does. Use optax_fused.set_hyperparams(state, {name}=...)."
+                )
 
 
 def make(

@@ -110,7 +110,14 @@ def replace(stored: Array, value: Value, *, inherited: bool) -> Array:
 
 
 def keep_pinned(old: Array, new: Array) -> Array:
-    return jnp.where(old[-1, _PINNED] > 0, old, new)
+    """`old` if `set_hyperparams` chose it for its own group, or else `new`."""
+    return jnp.where(old[-1, _PINNED] > old[-1, _INHERITED], old, new)
+
+
+def follow(default: Array, own: Array) -> Array:
+    """`own`, or the default group's record if that is pinned and `own` inherits it."""
+    applies = (default[-1, _PINNED] > 0) & (own[-1, _INHERITED] > 0)
+    return jnp.where(applies, default.at[-1, _INHERITED].set(1), own)
 
 
 def evaluate(records: Sequence[Array], count: Array) -> tuple[Array, Array]:

@@ -11,7 +11,7 @@ from optax_fused._formats.float32 import Float32
 from optax_fused._rule.rounding import RESIDUAL
 from optax_fused._state import hyperparams, paths, placement
 from optax_fused._state.checks import is_traced
-from optax_fused._state.options import Group, Options
+from optax_fused._state.options import DEFAULT, Group, Options
 from optax_fused._state.paths import Path
 from optax_fused._state.state import VERSION, AdamState, vector_length
 
@@ -89,6 +89,8 @@ def init(options: Options, params: Any) -> AdamState:
     }
     length = vector_length(len(leaves))
     seed = options.seed
+    layout = [f"v{VERSION}", *moments, *sorted(options.groups)]
+    layout += ["clip_norm"] * ("clip_norm" in options.groups[DEFAULT].hyperparams)
     small = AdamState(
         count=np.zeros((), np.int32),
         skipped=np.zeros((), np.int32),
@@ -98,7 +100,7 @@ def init(options: Options, params: Any) -> AdamState:
         scales={n: np.zeros(length, np.float32) for g in groups for n in g.format.scale_names},
         hyperparams={name: _records(group) for name, group in options.groups.items()},
         moments={},
-        version={"+".join(moments): np.int32(VERSION)},
+        version={"+".join(layout): np.int32(VERSION)},
     )
     anchor = next(iter(jax.tree.leaves(moments)), None)
     return placement.beside(small, anchor)._replace(moments=moments)

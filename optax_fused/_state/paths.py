@@ -54,7 +54,10 @@ def spread(name: str, prefix: Any, params: Any, wanted: Collection[Path]) -> dic
         return {}
     # An Equinox module is callable too, but its leaves are not.
     if callable(prefix) and all(map(callable, jax.tree.leaves(prefix))):
-        prefix = prefix(params)
+        # It gets what `init` gets: an Equinox module without its functions and settings.
+        prefix = prefix(
+            rebuild(params, lambda path, x: x if path in wanted or hasattr(x, "dtype") else None)
+        )
     values, present = flatten(prefix), flatten(params)
     owners = {path: nearest(path, values) for path in present}
     remedy = f"Give {name} the structure of the parameters, or of a prefix of them."

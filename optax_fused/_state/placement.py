@@ -15,6 +15,8 @@ from optax_fused._state.checks import is_traced
 from optax_fused._state.paths import Path
 
 Hint = NamedSharding | PartitionSpec | None
+#: For each axis of an array, the mesh axes that split it.
+Split = tuple[tuple[str, ...], ...]
 
 
 def hints(shardings: Any, params: Any, wanted: Collection[Path]) -> dict[Path, Hint]:
@@ -44,6 +46,13 @@ def _check_fit(path: Path, array: Any, hint: NamedSharding | PartitionSpec) -> N
                 f"shardings is {spec} at {paths.show(path)}, which does not fit its shape "
                 f"{shape} on the mesh {dict(mesh.shape)}. Name axes of the mesh that divide it."
             )
+
+
+def split(spec: PartitionSpec, rank: int, axes: Collection[str]) -> Split:
+    """The part of `spec` that is on the mesh axes `axes`."""
+    entries = [e if isinstance(e, tuple) else (e,) for e in spec.partitions]
+    entries += [()] * (rank - len(entries))
+    return tuple(tuple(axis for axis in entry if axis in axes) for entry in entries)
 
 
 def parts(mesh: Any, axes: Collection[str]) -> int:
@@ -77,9 +86,12 @@ def zeros(param: Any, dtype: np.dtype, hint: Hint) -> Array:
     sharding = NamedSharding(mesh, spec_of(hint))
     if isinstance(mesh, jax.sharding.Mesh) and not is_traced(param):
         return jnp.zeros(np.shape(param), dtype, device=sharding)
-    if mesh.explicit_axes:
-        return jnp.zeros(np.shape(param), dtype, out_sharding=sharding)
-    return jax.lax.with_sharding_constraint(jnp.zeros(np.shape(param), dtype), sharding)
+    explicit, auto = (
+        NamedSharding(mesh, PartitionSpec(*split(sharding.spec, np.ndim(param), axes)))
+        for axes in (mesh.explicit_axes, mesh.auto_axes)
+    )
+    array = jnp.zeros(np.shape(param), dtype, out_sharding=explicit if mesh.explicit_axes else None)
+    return jax.lax.with_sharding_constraint(array, auto) if mesh.auto_axes else array
 
 
 def replicated(sharding: Sharding) -> Sharding:

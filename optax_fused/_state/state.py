@@ -38,7 +38,7 @@ class AdamState(_Fields):
       hyperparams: For each group, each hyperparameter's schedule.
       moments: For each stored field, a tree like the parameters. A leaf that does not
         use the field holds `optax.MaskedNode()`.
-      version: The layout's version, under a key that lists the fields of `moments`.
+      version: The layout's version, under a key that also lists the fields and the groups.
         Flax ignores spare keys when it restores, but not a missing one.
     """
 
