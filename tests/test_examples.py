@@ -87,3 +87,12 @@ def test_benchmarks(name, options, column, tmp_path):
     results = json.loads((tmp_path / "results.json").read_text())
     rows = results["rows"] if name == "speed" else results
     assert rows and all(row[column] > 0 for row in rows)
+
+
+def test_charts(tmp_path):
+    row = {"tree": "llama1b", "case": "packed16/bf16/step", "wall ms": 1.0}
+    speed, quality = tmp_path / "speed.json", tmp_path / "quality.json"
+    speed.write_text(json.dumps({"machine": "cpu", "rows": [row]}))
+    quality.write_text(json.dumps([{"betas": "0.9, 0.95", "float32": 2.0, "float8": 0.1}]))
+    python("-m", "examples.benchmarks.charts", speed, quality, "--out", tmp_path)
+    assert {file.name for file in tmp_path.glob("*.png")} == {"speed.png", "quality.png"}

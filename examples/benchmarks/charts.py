@@ -44,7 +44,7 @@ def quality_chart(rows: list[dict[str, Any]]) -> Figure:
             places + shift, [row[v] for v in variants], 1 / (len(rows) + 1), label=row["betas"]
         )
     axes.set_yticks(places, variants)
-    axes.set(xlabel="validation loss minus float32's", ylabel="moments + bfloat16 parameters")
+    axes.set(xlabel="validation loss minus float32's", ylabel="moments + rounding, if in bfloat16")
     axes.invert_yaxis()
     axes.axvline(0, color="black", linewidth=0.8)
     axes.legend(title="b1, b2")
