@@ -1,6 +1,7 @@
 """Each example and benchmark runs, at a small size."""
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -37,15 +38,13 @@ def test_language_model_trains_and_survives_a_kill(tmp_path):
     assert (tmp_path / "whole/loss.png").stat().st_size
 
     arguments = [*command("killed"), "--optimizers", "packed16"]
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("JAX_PLATFORMS", "cpu")
-        with subprocess.Popen([sys.executable, *arguments], cwd=ROOT) as process:
-            saved = tmp_path / "killed/packed16"
-            while process.poll() is None and not any(
-                p.name.isdigit() and int(p.name) > 150 for p in saved.glob("*")
-            ):
-                time.sleep(0.01)
-            process.kill()
+    saved = tmp_path / "killed/packed16"
+    with subprocess.Popen([sys.executable, *arguments], cwd=ROOT, env=os.environ | cpu) as process:
+        while process.poll() is None and not any(
+            p.name.isdigit() and int(p.name) > 150 for p in saved.glob("*")
+        ):
+            time.sleep(0.01)
+        process.kill()
     output = python(*arguments, **cpu)
     assert 150 < int(re.search(r"resumed at step (\d+)", output)[1]) < 300
     assert "compile count 1" in output

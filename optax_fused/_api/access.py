@@ -33,7 +33,8 @@ def _only_state(tree: Any) -> AdamState:
     return state
 
 
-def _values(state: AdamState, group: str) -> dict[str, Array]:
+def next_values(state: AdamState, group: str) -> dict[str, Array]:
+    """The hyperparameters that the group's next step will use."""
     records = state.hyperparams[DEFAULT] | state.hyperparams[group]
     values, _ = hyperparams.evaluate([*map(unbox, records.values())], unbox(state.count))
     return {name: values[..., i] for i, name in enumerate(records)}
@@ -43,7 +44,7 @@ def get_hyperparams(state: Any, group: str | None = None) -> dict[str, Array]:
     """The values that the next step will use, in `group` or else in the default group."""
     own, group = _only_state(state), DEFAULT if group is None else group
     check_choice("group", group, own.hyperparams)
-    return _values(own, group)
+    return next_values(own, group)
 
 
 def get_stats(state: Any) -> dict[str, Array]:
@@ -69,7 +70,7 @@ def _set(state: Any, group: str, values: dict[str, hyperparams.Value]) -> Any:
                 records[name] = jax.tree.map(change, records[name])
     state = state._replace(hyperparams=groups)
     if values.keys() & {"eps", "eps_root"}:
-        for current in (_values(state, name) for name in groups):
+        for current in (next_values(state, name) for name in groups):
             hyperparams.check_denominator(current["eps"], current["eps_root"])
     return state
 

@@ -8,15 +8,15 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from optax_fused._api.access import find_states
+from optax_fused._api.access import find_states, next_values
 from optax_fused._formats import Format, identify
 from optax_fused._formats.base import Arrays, Moments
 from optax_fused._rule.rounding import RESIDUAL
-from optax_fused._state import hyperparams, paths
+from optax_fused._state import paths
 from optax_fused._state.init import is_trainable
 from optax_fused._state.options import DEFAULT
 from optax_fused._state.paths import Path
-from optax_fused._state.state import AdamState, is_state, stored, unbox
+from optax_fused._state.state import is_state, stored, unbox
 
 
 class History(NamedTuple):
@@ -31,12 +31,6 @@ class History(NamedTuple):
 
 def format_of(fields: Arrays) -> Format:
     return identify(fields.keys() - {RESIDUAL})
-
-
-def _betas(state: AdamState) -> tuple[Array, Array]:
-    records = [unbox(state.hyperparams[DEFAULT][name]) for name in ("b1", "b2")]
-    values, _ = hyperparams.evaluate(records, unbox(state.count))
-    return values[..., 0], values[..., 1]
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -59,7 +53,8 @@ def _read(state: Any) -> dict[Path, History]:
             for path, mu in paths.flatten(state.mu).items()
             if is_trainable(mu)
         }
-    betas, clocks, result = _betas(state), unbox(state.clocks), {}
+    values, clocks, result = next_values(state, DEFAULT), unbox(state.clocks), {}
+    betas = values["b1"], values["b2"]
     for number, (path, fields) in enumerate(stored(state).items()):
         scales = {name: unbox(vector)[..., number] for name, vector in state.scales.items()}
         moments = _decode(format_of(fields), fields, scales)

@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import dataclasses
+import functools
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -123,7 +124,8 @@ class Optimizer:
         state = self.refresh(scalars._replace(moments=state.moments))
         state = with_stored(state, {path: result.stored for path, result in done.items()})
 
-        arrays = {} if in_place else stored(state)
+        # A walk of the whole state, which only leaves that are no arrays need.
+        trained = functools.cache(lambda: stored(state))
 
         def output(path: paths.Path, leaf: Any) -> Any:
             if path in done:
@@ -132,10 +134,10 @@ class Optimizer:
                 return leaf
             # Zeros, since `optax.apply_updates` cannot add `None`. Equinox can, and needs it
             # for a module's keys and Python numbers.
-            is_array = isinstance(leaf, jax.Array | np.ndarray)
-            adds = (
-                not jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key) if is_array else path in arrays
-            )
+            if isinstance(leaf, jax.Array | np.ndarray):
+                adds = not jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+            else:
+                adds = path in trained()
             return jnp.full_like(leaf, -0.0) if adds and params is not None else None
 
         return paths.rebuild(model, output), state
