@@ -62,8 +62,8 @@ def stepper(tx, interface="step", **jit_options):
     return jax.jit(functools.partial(function, tx), **jit_options)
 
 
-def train(tx, params, grads, interface="step", state=None, **extra):
-    step, state = stepper(tx, interface), tx.init(params) if state is None else state
+def train(tx, params, grads, interface="step", state=None, step=None, **extra):
+    step, state = step or stepper(tx, interface), tx.init(params) if state is None else state
     for one in grads:
         params, state = step(one, state, params, **extra)
     return params, state

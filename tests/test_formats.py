@@ -116,21 +116,6 @@ def test_a_gradient_of_zero_moves_only_the_decay(moments):
     assert all(nu.max() < 1e-30 for nu in of.get_moments(state)[1].values())
 
 
-@each_format
-@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
-@pytest.mark.parametrize("options", [{}, {"clip_norm": 0.1, "amsgrad": True}])
-def test_a_nan_harms_its_own_parameter_alone(moments, dtype, options):
-    tx, params = of.adamw(0.1, moments=moments, **options), draw(0, dtype=dtype)
-    results = []
-    for value in 0.0, jnp.nan:
-        grads = gradients(params)
-        grads[1]["kernel"] = grads[1]["kernel"].at[3, 4].set(value)
-        results.append(train(tx, params, grads)[0])
-    clean, hit = results
-    assert jnp.isnan(hit["kernel"][3, 4])
-    assert_same_bits(hit | {"kernel": hit["kernel"].at[3, 4].set(clean["kernel"][3, 4])}, clean)
-
-
 @each_narrow_format
 def test_the_update_uses_the_moments_before_rounding(moments):
     params = draw(0)

@@ -5,7 +5,7 @@ import numpy as np
 from jax import Array, lax
 
 from optax_fused._formats.base import Arrays, Format, Moments, Noise
-from optax_fused._formats.minifloat import round_stochastically
+from optax_fused._formats.minifloat import clamp, round_stochastically
 
 _FIELDS = {"mu": "mu_e4m3", "nu": "nu_float16", "nu_max": "nu_max_float16"}
 _DTYPES = {"mu": jnp.float8_e4m3fn, "nu": jnp.float16, "nu_max": jnp.float16}
@@ -42,7 +42,7 @@ class Float8(Format):
         return {_FIELDS[name]: np.dtype(_DTYPES[name]) for name in self._moments}
 
     def admit(self, grad: Array) -> tuple[Array, Array]:
-        return super().admit(jnp.clip(grad, -self.gradient_limit, self.gradient_limit))
+        return super().admit(clamp(grad, self.gradient_limit))
 
     def next_scales(self, scales: Arrays, row: Arrays) -> dict[str, Array]:
         peak = jnp.minimum(row["peak"], self.gradient_limit)

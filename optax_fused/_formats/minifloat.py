@@ -21,6 +21,11 @@ def power_of_two_bits(exponent: int) -> int:
     return (exponent + 127) << MANTISSA
 
 
+def clamp(x: Array, limit: float) -> Array:
+    """Clips `x` to `limit` on both sides, and keeps a NaN, which `clip` may drop."""
+    return lax.select(x == x, jnp.clip(x, -limit, limit), x)
+
+
 def top_bits(noise: Array, count: int) -> Array:
     """The `count` best bits of uint32 `noise`, as int32."""
     return (noise >> (32 - count)).astype(jnp.int32)

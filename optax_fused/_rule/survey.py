@@ -34,8 +34,9 @@ class Survey:
         size = size.astype(self.dtype)
         if self.finite_only:
             size = lax.select(size < np.inf, size, jnp.zeros_like(size))
-        # The maximum stops XLA from squaring the constant first, which would give zero.
-        shrunk = jnp.maximum(size * shrink(self.dtype), 0)
+        # The select stops XLA from squaring the constant first, which would give zero.
+        # A maximum would too, but XLA's CPU code drops a NaN in one.
+        shrunk = lax.select(size > 0, size * shrink(self.dtype), size)
         terms = {"squares": size * size, "shrunk_squares": shrunk * shrunk, PEAK: size}
         return {name: terms[name] for name in self.names}
 

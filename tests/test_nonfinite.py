@@ -1,0 +1,47 @@
+"""Every promise about NaN and infinity, at sizes where compilers vectorise and call libraries."""
+
+import jax.numpy as jnp
+import pytest
+from support import assert_same_bits, draw, each_format, gradients, stepper, train
+
+import optax_fused as of
+
+SHAPES = {"small": (7,), "vector": (4096,), "matrix": (257, 515)}
+each_dtype = pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+
+
+def poisoned(grads, name, position, value):
+    leaf = grads[name]
+    return grads | {name: leaf.ravel().at[position].set(value).reshape(leaf.shape)}
+
+
+@each_format
+@each_dtype
+def test_a_bad_gradient_anywhere_is_skipped(moments, dtype):
+    tx, params = of.adamw(0.1, moments=moments, skip_nonfinite=True), draw(0, SHAPES, dtype)
+    step, good = stepper(tx), gradients(params, 1)[0]
+    params, state = step(good, tx.init(params), params)
+    for name in SHAPES:
+        for position in 0, -1, slice(None):
+            for value in jnp.nan, jnp.inf, -jnp.inf:
+                result, after = step(poisoned(good, name, position, value), state, params)
+                assert of.get_stats(after)["skipped"] == 1, (name, position, value)
+                assert_same_bits((result, after.moments), (params, state.moments))
+
+
+@each_format
+@each_dtype
+@pytest.mark.parametrize("options", [{}, {"clip_norm": 0.1, "amsgrad": True}])
+def test_a_nan_harms_its_own_parameter_alone(moments, dtype, options):
+    tx, params = of.adamw(0.1, moments=moments, **options), draw(0, SHAPES, dtype)
+    step, results = stepper(tx), []
+    for value in 0.0, jnp.nan:
+        grads = gradients(params)
+        for name in SHAPES:
+            grads[1] = poisoned(grads[1], name, 5, value)
+        results.append(train(tx, params, grads, step=step)[0])
+    clean, hit = results
+    for name in SHAPES:
+        assert jnp.isnan(hit[name].ravel()[5])
+        hit = poisoned(hit, name, 5, clean[name].ravel()[5])
+    assert_same_bits(hit, clean)
