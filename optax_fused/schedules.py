@@ -17,7 +17,13 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from optax_fused._state.checks import check_choice, check_scalar, is_traced
+from optax_fused._common.checks import (
+    LARGEST,
+    check_choice,
+    check_scalar,
+    is_traced,
+    with_standard_promotion,
+)
 
 __all__ = [
     "KINDS",
@@ -45,11 +51,12 @@ class Schedule(NamedTuple):
 
     segments: Any
 
+    @with_standard_promotion
     def __call__(self, count: ArrayLike) -> Array:
         # Evaluates every segment and keeps one, which makes a single short kernel.
         step = jnp.maximum(jnp.asarray(count, jnp.float32), 0)[..., None]
         start, kind, first, last = jnp.unstack(self.segments, axis=-1)
-        end = jnp.concatenate([start[..., 1:], jnp.full_like(start[..., :1], jnp.inf)], -1)
+        end = jnp.concatenate([start[..., 1:], jnp.full_like(start[..., :1], LARGEST)], -1)
 
         progress = jnp.clip((step - start) / jnp.clip(end - start, 1, 2.0**32), 0, 1)
         # The sum of two shares keeps its precision at both ends of a segment.

@@ -14,8 +14,9 @@ import optax
 import pytest
 
 import optax_fused as of
-from optax_fused._engine.routing import HAS_GPU_KERNEL
+from optax_fused._backends.routing import HAS_GPU_KERNEL
 from optax_fused._formats import FORMATS
+from optax_fused._state.state import PerLeaf
 
 ROOT = Path(__file__).parent.parent
 ON_CPU = jax.default_backend() == "cpu"
@@ -82,8 +83,9 @@ def _wide(x):
 
 
 def assert_close(actual, expected, tolerance=2e-6):
-    """Equal to `tolerance`, as a share of each leaf's largest value."""
+    """Finite, and equal to `tolerance` as a share of each leaf's largest value."""
     for name, a, b in _pairs(actual, expected):
+        assert np.isfinite(_wide(a)).all() and np.isfinite(_wide(b)).all(), name
         scale = np.abs(_wide(b)).max(initial=0)
         np.testing.assert_allclose(_wide(a), _wide(b), 0, tolerance * scale, err_msg=name)
 
@@ -94,24 +96,63 @@ def assert_same_bits(actual, expected):
         assert a.tobytes() == b.tobytes(), f"{name}: {np.sum(a != b)} of {a.size} differ"
 
 
+def assert_neighbours(name, a, b):
+    """Each value is the other, or next to it in their dtype, give or take float32's error."""
+    info, size = jnp.finfo(a.dtype), np.maximum(np.abs(_wide(a)), np.abs(_wide(b)))
+    assert np.isfinite(size).all(), name
+    spacing = float(info.eps) * np.maximum(size, float(info.tiny))
+    assert np.all(np.abs(_wide(a) - _wide(b)) <= spacing + 2e-6 * size.max(initial=0)), name
+
+
+def assert_near_words(name, a, b):
+    """Packed words are a level or a step apart. A level moves the steps' origin, too."""
+    a, b = (x.astype(int) >> 8 * (x.dtype.itemsize - 2) for x in (a, b))
+    levels, steps = ([x >> shift & mask for x in (a, b)] for shift, mask in ((6, 511), (0, 63)))
+    signed = [np.where(x >> 15, -n, n) for x, n in zip((a, b), steps, strict=True)]
+    apart = np.abs(levels[0] - levels[1])
+    assert np.all(apart <= 1) and np.all(np.abs(signed[0] - signed[1]) <= 1 + apart), name
+
+
 def assert_same_step(actual, expected):
     """Two programs agree on a step from one state.
 
     Their float32 results differ in the last bits, as compilers contract products and sums.
-    That tips a narrower value to its other neighbour now and then; wrong random bits or
-    indices would tip a third of them.
+    That tips a narrower value to its other neighbour now and then, and never further; wrong
+    random bits or indices would tip a third of them.
     """
     for name, a, b in _pairs(actual, expected):
         assert (a.dtype, a.shape) == (b.dtype, b.shape), name
+        allowed = 1 + a.size // 200
         if a.dtype == np.float32:
             assert_close({name: a}, {name: b})
-        elif "residual" in name:
+            continue
+        if "['residual']" in name:
             # Its unit is float32's last bit for bfloat16, and an eighth of that for float16.
+            # Where the parameter tips, it wraps around.
             assert np.sum(np.abs(_wide(a) - _wide(b)) > 64) <= 1 + a.size // 20, name
+            continue
+        if ".moments['packed" in name:
+            assert_near_words(name, a, b)
+            allowed = 1 + a.size // 20 if a.dtype == np.uint32 else allowed
+        elif a.dtype.kind in "fV":
+            assert_neighbours(name, a, b)
         else:
-            allowed = 1 + a.size // 200 if "moments" in name or a.dtype.kind in "fV" else 0
-            allowed = 1 + a.size // 20 if "packed32" in name else allowed
-            assert np.sum(a != b) <= allowed, f"{name}: {np.sum(a != b)} of {a.size} differ"
+            allowed = 0
+        assert np.sum(a != b) <= allowed, f"{name}: {np.sum(a != b)} of {a.size} differ"
+
+
+def assert_only_skipped(after, before):
+    """The state has counted one more skipped step, and has no other change."""
+    assert of.get_stats(after)["skipped"] == of.get_stats(before)["skipped"] + 1
+    (new,), (old,) = (np.asarray([*state.counters.values()]) for state in (after, before))
+    assert_same_bits(
+        (new[1:], after._replace(counters={})), (old[1:], before._replace(counters={}))
+    )
+
+
+def clocks(state):
+    """The steps that each leaf has taken, in the order of their names."""
+    return (state.count - PerLeaf(*state.per_leaf).sat_out).tolist()
 
 
 @contextlib.contextmanager

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from support import assert_close, assert_same_bits, draw, each_format, gradients, train
+from support import assert_close, assert_same_bits, clocks, draw, each_format, gradients, train
 
 import optax_fused as of
 
@@ -35,7 +35,7 @@ def test_moments_survive_the_way_into_a_format_and_back(moments, amsgrad):
     tx = of.adamw(0.1, moments=moments, amsgrad=amsgrad)
     converted = of.convert_state(state, tx, PARAMS)
     chex.assert_trees_all_equal_shapes_and_dtypes(converted, tx.init(PARAMS))
-    assert converted.clocks.tolist() == [6, 6]
+    assert clocks(converted) == [6, 6]
 
     mu, nu = of.get_moments(converted)
     for name in PARAMS:
@@ -53,7 +53,7 @@ def test_clocks_residuals_and_set_values_carry_over():
     state = of.set_hyperparams(state, b1=0.5)
     target = of.adamw(0.25, moments="packed16", param_rounding="compensated")
     converted = of.convert_state(state, target, params)
-    assert_same_bits(*((s.count, s.clocks, s.moments["residual"]) for s in (converted, state)))
+    assert_same_bits(*((s.count, s.per_leaf, s.moments["residual"]) for s in (converted, state)))
     values = of.get_hyperparams(converted)
     assert (values["learning_rate"], values["b1"]) == (0.25, 0.5)
 
@@ -79,7 +79,7 @@ def test_the_source_outlives_a_donated_result():
 @pytest.mark.parametrize(
     "source, params, message",
     [
-        (optax.sgd(0.1), PARAMS, "no Adam moments"),
+        (optax.sgd(0.1), PARAMS, "no moments of adamw"),
         (optax.adamw(0.1), PARAMS | {"bias": jnp.ones(6)}, r"At bias.*\(5,\).*\(6,\)"),
         (optax.adamw(0.1), PARAMS | {"gain": jnp.ones(6)}, "At gain"),
         (optax.MultiSteps(optax.adamw(0.1), 2), PARAMS, "no place for .*acc_grads"),

@@ -9,7 +9,7 @@ import optax_fused as of
 
 def test_leaves_and_totals(capsys):
     params = {
-        "w": jax.ShapeDtypeStruct((1024, 1024), jnp.bfloat16),
+        "w": jax.ShapeDtypeStruct((4096, 4096), jnp.bfloat16),
         "empty": jnp.zeros(0),
         "steps": jnp.arange(3),
     }

@@ -64,7 +64,6 @@ def test_bad_options(options, message):
         ({"state": optax.adamw(0.1).init(PARAMS)}, "convert_state"),
         ({"state": of.adamw(0.1, moments="packed16").init(PARAMS)}, "packed16.*convert_state"),
         ({"state": of.adamw(0.1, clip_norm=1.0).init(PARAMS)}, "clip_norm.*convert_state"),
-        ({"state": optax.tree.set(of.adamw(0.1).init(PARAMS), b1=0.5)}, "b1.*set_hyperparams"),
         ({"active": {"bias": True}}, "active has no entry for the parameter kernel"),
         ({"active": jax.tree.map(lambda x: x > 0, PARAMS)}, r"active at bias.*\(5,\)"),
         ({"skip": np.ones(2, bool)}, r"skip.*\(2,\)"),

@@ -127,7 +127,8 @@ def test_equinox_filtered_trees(moments):
 def test_our_wrappers_pass_extra_arguments_on():
     params, tx = draw(0), adamw("float32")
     state = fused.TrainState.create(apply_fn=None, params=params, tx=tx)
-    assert state.apply_gradients(grads=params, extra_args={"skip": True}).opt_state.skipped == 1
+    state = state.apply_gradients(grads=params, extra_args={"skip": True})
+    assert of.get_stats(state)["skipped"] == 1
 
     model = nnx.Linear(3, 2, rngs=nnx.Rngs(0))
     optimizer = fused.Optimizer(model, tx, wrt=nnx.Param)

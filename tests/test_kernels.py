@@ -12,6 +12,7 @@ from support import (
     FORMATS,
     HAS_GPU_KERNEL,
     ON_CPU,
+    assert_only_skipped,
     assert_same_bits,
     assert_same_step,
     draw,
@@ -27,7 +28,7 @@ from support import (
 import optax_fused as of
 from examples.benchmarks import gpt
 from examples.benchmarks.trees import TREES
-from optax_fused._backends import gpu_launches
+from optax_fused._backends.gpu import launches
 
 pytestmark = pytest.mark.kernel
 
@@ -101,12 +102,13 @@ def test_a_skipped_step_keeps_every_bit(kernel):
     params, state = step(draw_like(1, params), tx.init(params), params)
     for position in 5, 129:
         result, after = step({"w": params["w"].at[position].set(jnp.inf)}, state, params)
-        assert_same_bits((result, after), (params, state._replace(skipped=state.skipped + 1)))
+        assert_same_bits(result, params)
+        assert_only_skipped(after, state)
 
 
 @pytest.mark.skipif(not (ON_CPU and HAS_GPU_KERNEL), reason="needs the GPU interpreter")
 def test_gpu_blocks_that_take_several_tiles(monkeypatch):
-    monkeypatch.setattr(gpu_launches, "_ENOUGH_BLOCKS", 2)
+    monkeypatch.setattr(launches, "_ENOUGH_BLOCKS", 2)
     params = draw(0, {"a": (5, 1024), "b": (17 * 1024 + 256 + 3,)}, jnp.bfloat16)
     compare("pallas", params, {"moments": "packed16", "clip_norm": 1.0})
 

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from examples.benchmarks.trees import TREES
-from optax_fused._backends.gpu_launches import LANES, Tuning, schedule
+from optax_fused._backends.gpu.launches import LANES, Tuning, schedule
 
 sizes = st.one_of(st.integers(0, 40_000), st.integers(0, 2**33), st.sampled_from([128, 2**16]))
 

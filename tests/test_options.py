@@ -8,7 +8,9 @@ import oracle
 import pytest
 from support import (
     assert_close,
+    assert_only_skipped,
     assert_same_bits,
+    clocks,
     draw,
     each_backend,
     each_format,
@@ -45,7 +47,7 @@ def test_a_skipped_leaf_has_its_own_clock(implementation, how):
         extra = {"active": {"bias": t % 2 == 1, "kernel": True}} if how == "active" else {}
         one = one | {"bias": None} if how == "none" and t % 2 == 0 else one
         result, state = step(one, state, result, **extra)
-    assert state.clocks.tolist() == [2, 4]
+    assert clocks(state) == [2, 4]
     expected = oracle.adamw_tree(params, grads, 0.1, weight_decay=0.5)
     odd = [one["bias"] for one in grads[1::2]]
     assert_close(
@@ -68,16 +70,16 @@ def test_skips_keep_every_bit(moments, interface):
     for bad, skip in (jnp.nan, False), (jnp.inf, False), (0.0, True):
         grads = good | {"bias": good["bias"].at[2].set(bad)}
         result, after = step(grads, state, params, skip=skip, active=on)
-        assert of.get_stats(after)["skipped"] == 1
-        assert_same_bits((result, after._replace(skipped=state.skipped)), (params, state))
+        assert_same_bits(result, params)
+        assert_only_skipped(after, state)
 
     # An inactive leaf's gradient is not even looked at.
     grads = good | {"kernel": good["kernel"] * jnp.nan}
     result, after = step(grads, state, params, skip=False, active=on | {"kernel": False})
-    assert after.clocks.tolist() == [2, 1]
+    assert clocks(after) == [2, 1]
     assert not np.array_equal(result["bias"], params["bias"])
     kept = [
-        (p["kernel"], [t["kernel"] for t in s.moments.values()], [v[1] for v in s.scales.values()])
+        (p["kernel"], [t["kernel"] for t in s.moments.values()], of.get_moments(s)[0]["kernel"])
         for p, s in ((result, after), (params, state))
     ]
     assert_same_bits(*kept)
@@ -126,10 +128,11 @@ def test_a_group_has_its_own_format(moments):
 def test_counters_saturate():
     tx, params, top = of.adamw(0.1, moments="packed16"), draw(0), np.iinfo(np.int32).max
     state = tx.init(params)
-    state = state._replace(**{n: getattr(state, n) + top for n in ("count", "skipped", "clocks")})
+    counters = {key: x.at[0].set(top) for key, x in state.counters.items()}
+    state = state._replace(count=state.count + top, counters=counters)
     for skip in False, True:
         params, state = train(tx, params, gradients(params, 1), state=state, skip=skip)
-    assert {int(state.count), int(state.skipped), *state.clocks.tolist()} == {top}
+    assert {int(state.count), int(of.get_stats(state)["skipped"]), *clocks(state)} == {top}
     assert np.isfinite(params["kernel"]).all()
 
 

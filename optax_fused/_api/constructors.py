@@ -1,4 +1,4 @@
-"""`adamw`, `adam` and `scale_by_adam`.
+"""The optimizers.
 
 Each spells out its signature, which `optax.inject_hyperparams` inspects.
 """
@@ -10,14 +10,18 @@ import optax
 from jax.typing import ArrayLike, DTypeLike
 
 from optax_fused._engine.optimizer import Optimizer
+from optax_fused._rules import SGD, Adam, Lion, Rule
+from optax_fused._rules.base import Identity
 from optax_fused._state.hyperparams import Value
 from optax_fused._state.options import resolve
 
 Groups = Mapping[str, Mapping[str, Any]]
 
 
-def _build(arguments: Mapping[str, Any]) -> optax.GradientTransformationExtraArgs:
-    optimizer = Optimizer(resolve(arguments))
+def _build(
+    rule: type[Rule], arguments: Mapping[str, Any], members: Any = None
+) -> optax.GradientTransformationExtraArgs:
+    optimizer = Optimizer(resolve(rule, arguments), members)
     return optax.GradientTransformationExtraArgs(optimizer.init, optimizer.update)
 
 
@@ -39,9 +43,17 @@ def adamw(
     bias_correction: bool = True,
     clip_norm: Value | None = None,
     skip_nonfinite: bool = False,
+    accumulate: Value | None = None,
+    accumulate_dtype: DTypeLike | None = None,
+    ema: Value | None = None,
+    ema_dtype: DTypeLike | None = None,
+    learning_rate_scale: Value = 1.0,
+    rate_multipliers: Any = None,
+    stats: bool = False,
     groups: Groups | None = None,
     labels: Any = None,
     shardings: Any = None,
+    offload: bool = False,
     seed: ArrayLike = 0,
     implementation: str = "auto",
 ) -> optax.GradientTransformationExtraArgs:
@@ -63,9 +75,10 @@ def adamw(
     [0.989, -1.988]
 
     Each numeric hyperparameter is a number, one of `optax_fused.schedules`, or a function
-    of the step count. `update` and `step` take three extra arguments: `active`, a tree
+    of the step count. `update` and `step` take four extra arguments: `active`, a tree
     prefix of booleans that leaves out whole leaves; `skip`, which leaves out the step;
-    and `grad_scale`, which divides the gradients. A gradient of `None` is an inactive leaf.
+    `grad_scale`, which divides the gradients; and `batch_weight`, a micro-batch's weight
+    under `accumulate`. A gradient of `None` is an inactive leaf.
 
     Args:
       learning_rate: The step size.
@@ -87,17 +100,28 @@ def adamw(
       bias_correction: Whether to divide the moments by `1 - beta**t`.
       clip_norm: Clips the gradients to this global norm.
       skip_nonfinite: Skips a step whose gradients hold a NaN or an infinity.
-      groups: For each group's name, the arguments that it overrides: any of the above but
-        `mask`, `clip_norm` and `skip_nonfinite`.
+      accumulate: Steps on every `accumulate`-th call, with the mean of those calls' gradients.
+      accumulate_dtype: The dtype of their sum: float32, or bfloat16 rounded stochastically.
+      ema: Keeps an average of the parameters with this decay, for `get_ema`.
+      ema_dtype: The average's dtype: float32, or bfloat16 rounded stochastically.
+      learning_rate_scale: Multiplies every group's rate, and leaves the schedules running.
+      rate_multipliers: A factor for each leaf's rate: a tree prefix of numbers, or a function
+        of the parameters that returns one.
+      stats: Adds the norms of the updates and the parameters, and those of each leaf, to
+        `get_stats`.
+      groups: For each group's name, the arguments that it overrides: any from `learning_rate`
+        to `bias_correction` but `mask`. Also `frozen=True`, and `rule`, which is `"adamw"`,
+        `"lion"` or `"sgd"`.
       labels: Each leaf's group, or `"default"`: a tree prefix of names, or a function of
         the parameters that returns one.
       shardings: The layout of the moments: a tree prefix of `NamedSharding` or
         `PartitionSpec`, or a function of the parameters that returns one.
+      offload: Keeps the parameter-sized state in pinned host memory.
       seed: Fixes the bits of stochastic rounding.
       implementation: `"auto"`, `"lax"`, `"pallas"` or `"pallas_tpu"`. On a CPU, the last
         two run the GPU and the TPU kernel in Pallas's interpreter.
     """
-    return _build(locals())
+    return _build(Adam, locals())
 
 
 def adam(
@@ -115,9 +139,17 @@ def adam(
     bias_correction: bool = True,
     clip_norm: Value | None = None,
     skip_nonfinite: bool = False,
+    accumulate: Value | None = None,
+    accumulate_dtype: DTypeLike | None = None,
+    ema: Value | None = None,
+    ema_dtype: DTypeLike | None = None,
+    learning_rate_scale: Value = 1.0,
+    rate_multipliers: Any = None,
+    stats: bool = False,
     groups: Groups | None = None,
     labels: Any = None,
     shardings: Any = None,
+    offload: bool = False,
     seed: ArrayLike = 0,
     implementation: str = "auto",
 ) -> optax.GradientTransformationExtraArgs:
@@ -126,7 +158,7 @@ def adam(
     Its `update` also works without `params`. So `param_rounding` defaults to stochastic
     where it is given them, and to plain updates where it is not.
     """
-    return _build(locals())
+    return _build(Adam, locals())
 
 
 def scale_by_adam(
@@ -145,8 +177,151 @@ def scale_by_adam(
     groups: Groups | None = None,
     labels: Any = None,
     shardings: Any = None,
+    offload: bool = False,
     seed: ArrayLike = 0,
     implementation: str = "auto",
 ) -> optax.GradientTransformationExtraArgs:
     """The `direction` of `adamw` alone, like `optax.scale_by_adam`."""
-    return _build(locals())
+    return _build(Adam, locals())
+
+
+def lion(
+    learning_rate: Value,
+    b1: Value = 0.9,
+    b2: Value = 0.99,
+    mu_dtype: DTypeLike | None = None,
+    weight_decay: Value = 1e-3,
+    mask: Any = None,
+    *,
+    moments: str = "float32",
+    param_rounding: str = "stochastic",
+    cautious_weight_decay: bool = False,
+    clip_norm: Value | None = None,
+    skip_nonfinite: bool = False,
+    accumulate: Value | None = None,
+    accumulate_dtype: DTypeLike | None = None,
+    ema: Value | None = None,
+    ema_dtype: DTypeLike | None = None,
+    learning_rate_scale: Value = 1.0,
+    rate_multipliers: Any = None,
+    stats: bool = False,
+    groups: Groups | None = None,
+    labels: Any = None,
+    shardings: Any = None,
+    offload: bool = False,
+    seed: ArrayLike = 0,
+    implementation: str = "auto",
+) -> optax.GradientTransformationExtraArgs:
+    """Lion. With no options it gives `optax.lion`'s results.
+
+    For a parameter `p` with gradient `g`::
+
+        direction = sign(b1 * mu + (1 - b1) * g)
+        mu = b2 * mu + (1 - b2) * g
+        p = p - learning_rate * (direction + weight_decay * p)
+
+    >>> import jax.numpy as jnp
+    >>> import optax_fused as of
+    >>> tx, params = of.lion(0.5, weight_decay=0.0), jnp.array([1.0, -2.0])
+    >>> of.step(tx, jnp.array([0.1, -0.2]), tx.init(params), params)[0].tolist()
+    [0.5, -1.5]
+
+    `moments` is `"float32"`, `"bfloat16"` or `"float8"`: 4, 2 or 1 bytes for each parameter.
+    The other keywords are those of `adamw`.
+    """
+    return _build(Lion, locals())
+
+
+def sgd(
+    learning_rate: Value,
+    momentum: Value | None = None,
+    nesterov: bool = False,
+    accumulator_dtype: DTypeLike | None = None,
+    *,
+    weight_decay: Value = 0.0,
+    mask: Any = None,
+    moments: str = "float32",
+    param_rounding: str | None = None,
+    cautious_weight_decay: bool = False,
+    clip_norm: Value | None = None,
+    skip_nonfinite: bool = False,
+    accumulate: Value | None = None,
+    accumulate_dtype: DTypeLike | None = None,
+    ema: Value | None = None,
+    ema_dtype: DTypeLike | None = None,
+    learning_rate_scale: Value = 1.0,
+    rate_multipliers: Any = None,
+    stats: bool = False,
+    groups: Groups | None = None,
+    labels: Any = None,
+    shardings: Any = None,
+    offload: bool = False,
+    seed: ArrayLike = 0,
+    implementation: str = "auto",
+) -> optax.GradientTransformationExtraArgs:
+    """Gradient descent, with optional momentum. With no options it gives `optax.sgd`'s results.
+
+    For a parameter `p` with gradient `g`::
+
+        trace = g + momentum * trace
+        direction = g + momentum * trace if nesterov else trace
+        p = p - learning_rate * (direction + weight_decay * p)
+
+    >>> import jax.numpy as jnp
+    >>> import optax_fused as of
+    >>> tx, params = of.sgd(0.5, momentum=0.9), jnp.array([1.0, -2.0])
+    >>> of.step(tx, jnp.array([1.0, -2.0]), tx.init(params), params)[0].tolist()
+    [0.5, -1.0]
+
+    `moments` is `"float32"`, `"bfloat16"` or `"float8"`: 4, 2 or 1 bytes for each parameter,
+    and none without momentum. With no weight decay, `update` also works without `params`, as
+    `adam`'s does. The other keywords are those of `adamw`.
+    """
+    return _build(SGD, locals())
+
+
+def chain(
+    *transformations: optax.GradientTransformation,
+    moments: str = "float32",
+    param_rounding: str | None = None,
+    clip_norm: Value | None = None,
+    skip_nonfinite: bool = False,
+    accumulate: Value | None = None,
+    accumulate_dtype: DTypeLike | None = None,
+    ema: Value | None = None,
+    ema_dtype: DTypeLike | None = None,
+    learning_rate_scale: Value = 1.0,
+    rate_multipliers: Any = None,
+    stats: bool = False,
+    groups: Groups | None = None,
+    labels: Any = None,
+    shardings: Any = None,
+    offload: bool = False,
+    seed: ArrayLike = 0,
+    implementation: str = "auto",
+) -> optax.GradientTransformationExtraArgs:
+    """`optax.chain`, with our handling of gradients before it and of parameters after it.
+
+    The members get float32 gradients and parameters, already accumulated, unscaled and
+    clipped, and any extra arguments that are not ours. Their updates are rounded last. A
+    skipped step changes none of their states, which are in the state's `members`.
+
+    >>> import jax.numpy as jnp
+    >>> import optax
+    >>> import optax_fused as of
+    >>> tx, params = of.chain(optax.sgd(0.5), clip_norm=1.0), jnp.ones(4, jnp.bfloat16)
+    >>> of.step(tx, 8 * params, tx.init(params), params)[0].tolist()
+    [0.75, 0.75, 0.75, 0.75]
+
+    `moments="bfloat16"` stores the members' parameter-shaped state with stochastic rounding.
+    `learning_rate_scale` and `rate_multipliers` multiply their updates. A group may set
+    `frozen` and `param_rounding`. The other keywords are those of `adamw`.
+    """
+    arguments = dict(locals())
+    for number, member in enumerate(transformations):
+        if not (hasattr(member, "init") and hasattr(member, "update")):
+            raise TypeError(
+                f"Member {number} of the chain is {member!r}. Pass transformations, such as "
+                "optax.adabelief(1e-3), and options by keyword."
+            )
+    return _build(Identity, arguments, optax.chain(*transformations or [optax.identity()]))

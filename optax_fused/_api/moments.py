@@ -1,97 +1,90 @@
-"""Decoding the moments of our states, and reading those of Optax."""
+"""The trees that a state holds: its decoded moments, and the average of the parameters."""
 
-import functools
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array
 
-from optax_fused._api.access import find_states, next_values
-from optax_fused._formats import Format, identify
-from optax_fused._formats.base import Arrays, Moments
-from optax_fused._rule.rounding import RESIDUAL
-from optax_fused._state import paths
-from optax_fused._state.init import is_trainable
-from optax_fused._state.options import DEFAULT
-from optax_fused._state.paths import Path
-from optax_fused._state.state import is_state, stored, unbox
+from optax_fused._api.access import states_in
+from optax_fused._common import paths
+from optax_fused._common.paths import Path
+from optax_fused._interop import saved
+from optax_fused._pipeline.program import AVERAGE
+from optax_fused._sharding import host
+from optax_fused._state.state import FusedState, stored
 
 
-class History(NamedTuple):
-    """One leaf's state, in no particular format."""
-
-    moments: Moments
-    clock: Array
-    residual: Array | None
-    #: The leaf's `(b1, b2)`, if the state knows them.
-    betas: tuple[Array, Array] | None
-
-
-def format_of(fields: Arrays) -> Format:
-    return identify(fields.keys() - {RESIDUAL})
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _decode(format_: Format, fields: Arrays, scales: Arrays) -> Moments:
-    fields = {name: x for name, x in fields.items() if name != RESIDUAL}
-    # The states of `vmap` and `pmap` have leading axes, which their scales share.
-    rank = next(iter(fields.values())).ndim
-    scales = {name: jnp.expand_dims(x, range(x.ndim, rank)) for name, x in scales.items()}
-    row = format_.columns(scales, scales)
-    mu, *squares = format_.decode(fields, row)
-    return Moments(mu, *jax.tree.map(lambda x: jnp.where(x <= format_.nu_floor, 0, x), squares))
-
-
-def _read(state: Any) -> dict[Path, History]:
-    """The leaves of one of our states, or of an `optax.ScaleByAdamState`."""
-    if not is_state(state):
-        nu, count = paths.flatten(state.nu), unbox(state.count)
-        return {
-            path: History(Moments(mu, nu[path].real), count, None, None)
-            for path, mu in paths.flatten(state.mu).items()
-            if is_trainable(mu)
-        }
-    values, clocks, result = next_values(state, DEFAULT), unbox(state.clocks), {}
-    betas = values["b1"], values["b2"]
-    for number, (path, fields) in enumerate(stored(state).items()):
-        scales = {name: unbox(vector)[..., number] for name, vector in state.scales.items()}
-        moments = _decode(format_of(fields), fields, scales)
-        result[path] = History(moments, clocks[..., number], fields.get(RESIDUAL), betas)
+def _decoded(state: Any) -> dict[Path, list[Array]]:
+    """Each leaf's slots, in the order of its rule."""
+    result: dict[Path, list[Array]] = {}
+    for optimizer in saved.split(state, (), ())[0]:
+        for path, history in optimizer.leaves.items():
+            if (rule := history.kind[0]) is None:
+                continue
+            if path in result:
+                raise ValueError(
+                    f"state holds two sets of moments for the leaf {paths.show(path)}. "
+                    "Pass the part that holds just one."
+                )
+            values = history.slots()
+            result[path] = [values[slot.name] for slot in rule.slots]
     return result
 
 
-def is_adam(node: Any) -> bool:
-    return is_state(node) or isinstance(node, optax.ScaleByAdamState)
+def _tree(model: Any, leaves: Mapping[Path, Array]) -> Any:
+    def leaf(keys: Any, node: Any) -> Any:
+        hole = node if paths.is_hole(node) else optax.MaskedNode()
+        return leaves.get(paths.canonical(paths.plain(keys)), hole)
+
+    return jax.tree.map_with_path(leaf, model, is_leaf=paths.is_hole)
 
 
-def read_all(states: Any) -> dict[Path, History]:
-    result: dict[Path, History] = {}
-    for leaves in map(_read, states):
-        for path in leaves.keys() & result.keys():
-            raise ValueError(
-                f"state holds two Adam states for the leaf {paths.show(path)}. "
-                "Pass the part that holds just one."
-            )
-        result |= leaves
-    return result
+def _with_moments(state: FusedState) -> list[FusedState]:
+    inner = [own for member in states_in(state.members, ()) for own in _with_moments(member)]
+    return [state, *inner] if state.moments else inner
 
 
 def get_moments(state: Any) -> tuple[Any, Any]:
     """The decoded `(mu, nu)`, as trees like the parameters, without bias correction.
 
-    They are float32, or wider for float64 and complex parameters.
+    They are float32, or wider for float64 and complex parameters. The first is also Lion's
+    and SGD's momentum. A leaf that has no such moment holds `optax.MaskedNode()`.
     """
-    states = find_states(state).values()
-    leaves = read_all(states)
-    model = next(iter(next(iter(states)).moments.values()))
+    states = states_in(state)
+    decode = _decoded
+    # The states of `vmap` and `pmap` have leading axes.
+    for _ in range(np.ndim(paths.unbox(states[0].count))):
+        decode = jax.vmap(decode)
+    leaves = decode(states)
+    if not leaves and any(stored(own) for own in states):
+        raise ValueError(
+            "state holds no moments of ours. Those of a chain's members are in its `members`."
+        )
+    models = (tree for own in states for s in _with_moments(own) for tree in s.moments.values())
+    model = next(models, None)
+    first, second = (
+        _tree(model, {path: slots[n] for path, slots in leaves.items() if len(slots) > n})
+        for n in (0, 1)
+    )
+    return first, second
 
-    def tree(name: str) -> Any:
-        def leaf(keys: Any, node: Any) -> Any:
-            path = paths.plain(keys)
-            return getattr(leaves[path].moments, name) if path in leaves else node
 
-        return jax.tree.map_with_path(leaf, model, is_leaf=paths.is_hole)
+def get_ema(state: Any, params: Any = None) -> Any:
+    """The average of the parameters that `ema=` keeps, as a tree like them, in `ema_dtype`.
 
-    return tree("mu"), tree("nu")
+    Args:
+      state: Anything that holds our state.
+      params: Fills in the leaves that have no average, such as frozen ones. Without it they
+        are `optax.MaskedNode()`.
+    """
+    found = (s for own in states_in(state) for s in _with_moments(own))
+    trees = [own.moments[AVERAGE] for own in found if AVERAGE in own.moments]
+    if not trees:
+        raise ValueError("state holds no average. Make the optimizer with ema=, such as 0.999.")
+    leaves = host.fetch({path: x for tree in trees for path, x in saved.flatten(tree).items()})
+    if params is None:
+        return _tree(trees[0], leaves)
+    return paths.rebuild(params, lambda path, x: leaves.get(paths.canonical(path), x))

@@ -6,17 +6,11 @@ import jax
 import optax
 from jax.sharding import NamedSharding
 
-from optax_fused._engine.optimizer import Observer, Optimizer, observed_by
-from optax_fused._state import paths, placement
-from optax_fused._state.state import AdamState, is_state, stored
-
-
-class _Hints(Observer):
-    def __init__(self) -> None:
-        self.found: dict[paths.Path, placement.Hint] = {}
-
-    def on_init(self, optimizer: Optimizer, params: Any, state: AdamState) -> None:
-        self.found |= placement.hints(optimizer.options.shardings, params, stored(state))
+from optax_fused._common import paths
+from optax_fused._interop.notes import notes_of
+from optax_fused._sharding import host, placement
+from optax_fused._state.init import InitNote, is_offloaded
+from optax_fused._state.state import find_states, is_state
 
 
 def state_shardings(tx: optax.GradientTransformation, params: Any) -> Any:
@@ -29,13 +23,12 @@ def state_shardings(tx: optax.GradientTransformation, params: Any) -> Any:
       tx: Any Optax transformation.
       params: Arrays, or `jax.ShapeDtypeStruct`s that have a sharding.
     """
-    hints = _Hints()
-    with observed_by(hints):
-        state = jax.eval_shape(lambda params: tx.init(params), params)
-
+    state = jax.eval_shape(tx.init, params)
+    notes = notes_of(tx, params, find_states(state))
     leaves = {path: x for path, x in paths.flatten(params).items() if not paths.is_hole(x)}
     known = {path: getattr(leaf, "sharding", None) for path, leaf in leaves.items()}
-    named = [s for s in (*hints.found.values(), *known.values()) if isinstance(s, NamedSharding)]
+    hints = [leaf.hint for note in notes.values() for leaf in note.leaves.values()]
+    named = [s for s in (*hints, *known.values()) if isinstance(s, NamedSharding)]
     anchor = next(filter(None, (*named, *known.values())), None)
     if anchor is None:
         raise ValueError(
@@ -44,23 +37,36 @@ def state_shardings(tx: optax.GradientTransformation, params: Any) -> Any:
         )
     everywhere = placement.replicated(anchor)
 
-    def of_leaf(path: paths.Path, shape: tuple[int, ...], hinted: bool) -> Any:
-        owner = next((path[n:] for n in range(len(path) + 1) if path[n:] in leaves), None)
-        if owner is None or leaves[owner].shape != shape:
+    def of_leaf(path: paths.Path, leaf: Any, note: InitNote | None = None) -> Any:
+        owner = paths.owner(path, leaves)
+        if owner is None or leaves[owner].shape != leaf.shape:
             return everywhere
-        hint = hints.found.get(owner) if hinted else None
-        if hint is not None and named:
-            return NamedSharding(getattr(hint, "mesh", named[0].mesh), placement.spec_of(hint))
+        hint = note.leaves[owner].hint if note and owner in note.leaves else None
         is_usable = isinstance(known[owner], NamedSharding) if named else known[owner]
-        return known[owner] if is_usable else everywhere
+        sharding: Any = known[owner] if is_usable else everywhere
+        if hint is not None and named:
+            sharding = NamedSharding(getattr(hint, "mesh", named[0].mesh), placement.spec_of(hint))
+        offloaded = note is not None and is_offloaded(note.setup, hint)
+        return sharding.with_memory_kind(host.KIND) if offloaded else sharding
 
-    def of_node(keys: Any, node: Any) -> Any:
-        if not is_state(node):
-            return of_leaf(paths.plain(keys), node.shape, hinted=False)
+    def of_members(members: Any, note: InitNote) -> Any:
+        def of_member(keys: Any, node: Any) -> Any:
+            if is_state(node):
+                return of_state(node, notes_of(tx, params, {(): node})[()])
+            return of_leaf(paths.plain(keys), node, note) if node.shape else everywhere
+
+        return jax.tree.map_with_path(of_member, members, is_leaf=is_state)
+
+    def of_state(node: Any, note: InitNote) -> Any:
         moments = {
-            field: paths.rebuild(tree, lambda path, x: of_leaf(path, x.shape, hinted=True))
+            field: paths.rebuild(tree, lambda path, x: of_leaf(path, x, note))
             for field, tree in node.moments.items()
         }
-        return jax.tree.map(lambda _: everywhere, node)._replace(moments=moments)
+        small = jax.tree.map(lambda _: everywhere, node)
+        return small._replace(moments=moments, members=of_members(node.members, note))
+
+    def of_node(keys: Any, node: Any) -> Any:
+        path = paths.plain(keys)
+        return of_state(node, notes[path]) if is_state(node) else of_leaf(path, node)
 
     return jax.tree.map_with_path(of_node, state, is_leaf=is_state)

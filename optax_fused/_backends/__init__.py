@@ -1,1 +1,1 @@
-"""Three ways to move memory through the one rule: `lax`, `gpu` and `tpu`."""
+"""Three ways to move memory through a program: `lax`, `gpu` and `tpu`."""

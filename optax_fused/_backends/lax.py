@@ -1,4 +1,4 @@
-"""The reference backend: the rule on whole leaves, fused by XLA."""
+"""The reference backend: a program on whole leaves, fused by XLA."""
 
 import collections
 import functools
@@ -11,21 +11,24 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from optax_fused._backends.base import ORIGIN, Table, Task, block_index, explicit_sharding, wrap
-from optax_fused._rule import adam
-from optax_fused._rule.adam import Leaf, Result, Rule
-from optax_fused._rule.survey import Survey, reduce
+from optax_fused._backends.base import ORIGIN, Leaf, Results, Table, Task
+from optax_fused._common.checks import with_standard_promotion
+from optax_fused._common.indices import block_index, explicit_sharding, wrap
+from optax_fused._pipeline.program import GRAD, UPDATE, Program, apply, reduce
 
-#: On a GPU, up to this many small leaves of one type share a fusion, and so a launch.
+#: Up to this many small leaves of one type share a fusion on a GPU, and so a launch.
 _MOST_LEAVES, _SMALL = 8, 2**20
 _IN_BOUNDS: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 
 
-def _row(table: Table, number: Array, like: Array, gather: bool) -> dict[str, Array]:
-    if not gather:
-        return table.only(number).row(0)
-    # XLA computes a scalar that several outputs use in a launch of its own, but it fuses
-    # a gather, and then finds that the elements of a thread all load the same address.
+def _broadcast_row(table: Table, number: Array, like: Array) -> dict[str, Array]:
+    row = table.only(number).row(0)
+    return {name: jnp.full_like(like, x, x.dtype) for name, x in row.items()}
+
+
+def _gather_row(table: Table, number: Array, like: Array) -> dict[str, Array]:
+    # On a GPU, XLA computes a scalar that several outputs use in a launch of its own. But
+    # it fuses a gather, and then finds that a thread's elements all load the same address.
     numbers = jnp.full_like(like, number, number.dtype)
     return {
         name: matrix[:, column].at[numbers].get(**_IN_BOUNDS, out_sharding=explicit_sharding(like))
@@ -34,62 +37,49 @@ def _row(table: Table, number: Array, like: Array, gather: bool) -> dict[str, Ar
     }
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _update_leaf(
-    rule: Rule,
-    smooth: bool,
-    gather: bool,
-    table: Table,
-    number: Array,
-    strides: list[Array],
-    leaf: Leaf,
-) -> Result:
-    real = jnp.finfo(rule.dtype).dtype
-    row = {
-        name: x if x.dtype == jnp.uint32 else x.astype(real)
-        for name, x in _row(table, number, leaf.grad, gather).items()
-    }
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _run_leaf(
+    program: Program, smooth: bool, table: Table, number: Array, strides: list[Array], leaf: Leaf
+) -> tuple[Leaf, dict[str, Array]]:
+    if smooth or not table.names:
+        row = table.only(number).row(0)
+    else:
+        row = lax.platform_dependent(
+            table, number, leaf[GRAD], cuda=_gather_row, default=_broadcast_row
+        )
+    real = jnp.finfo(program.dtype).dtype
+    row = {name: x if x.dtype == jnp.uint32 else x.astype(real) for name, x in row.items()}
     index = None
-    if rule.stochastic and not smooth:
-        index = block_index(leaf.grad, strides, row.get(ORIGIN, 0))
-    if smooth:
-        # The square root has no derivative at zero, where a gradient of zero leaves nu.
-        row["eps_root"] += jnp.finfo(real).tiny
-    return adam.apply(rule, row, index, leaf, smooth=smooth)
+    if program.streams and not smooth:
+        index = block_index(leaf[GRAD], strides, 0) + row.get(ORIGIN, wrap(0))
+    written, terms = apply(program, row, index, leaf, smooth=smooth)
+    if UPDATE in written:
+        written[UPDATE] = written[UPDATE].astype(program.update_dtype)
+    return written, {name: reduce(name, x) for name, x in terms.items()}
 
 
-def update(
+@with_standard_promotion
+def run(
     tasks: Sequence[Task], table: Table, leaves: Sequence[Leaf], *, smooth: bool = False
-) -> list[Result]:
-    """Updates leaf `i` with row `i`. `smooth` selects the form that has derivatives."""
-    on_gpu = jax.default_backend() == "gpu"
+) -> Results:
+    """`smooth` selects the form that has derivatives."""
     alike = collections.defaultdict(list)
     for number, (task, leaf) in enumerate(zip(tasks, leaves, strict=True)):
-        alike[task, leaf.grad.shape].append(number)
+        alike[task, leaf[GRAD].shape].append(number)
 
     results = {}
-    for (task, shape), numbers in alike.items():
-        # A stochastic rule is long, and merged copies of it compile slowly.
-        merge = on_gpu and math.prod(shape) <= _SMALL and not task.rule.stochastic
-        size = _MOST_LEAVES if merge else 1
-        strides = [*map(wrap, task.strides)] if task.rule.stochastic else []
+    for ((program, whole_strides), shape), numbers in alike.items():
+        # A program with random bits is long, and merged copies of it compile slowly.
+        size = _MOST_LEAVES if math.prod(shape) <= _SMALL and not program.streams else 1
+        strides = [*map(wrap, whole_strides)] if program.streams else []
         for batch in (numbers[i : i + size] for i in range(0, len(numbers), size)):
+            constants = table, [*np.int32(batch)], strides
             # Behind the barrier, the constants are data and the batches share nothing. So
             # XLA compiles one fusion for a shape, and does not merge the batches.
-            own, rows, own_strides = lax.optimization_barrier((table, [*np.int32(batch)], strides))
+            own, rows, own_strides = (
+                lax.optimization_barrier(constants) if table.names else constants
+            )
             for number, row in zip(batch, rows, strict=True):
-                results[number] = _update_leaf(
-                    task.rule, smooth, on_gpu and not smooth, own, row, own_strides, leaves[number]
-                )
-    return [results[number] for number in range(len(leaves))]
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _measure_leaf(survey: Survey, grad: Array) -> dict[str, Array]:
-    return {name: reduce(name, terms) for name, terms in survey.terms(grad).items()}
-
-
-def measure(survey: Survey, grads: Sequence[Array]) -> dict[str, Array]:
-    """Each of the survey's reductions, as a vector with an entry for each leaf."""
-    found = [_measure_leaf(survey, grad) for grad in grads]
-    return {name: jnp.stack([leaf[name] for leaf in found]) for name in survey.names}
+                results[number] = _run_leaf(program, smooth, own, row, own_strides, leaves[number])
+    written, totals = zip(*(results[number] for number in range(len(leaves))), strict=True)
+    return list(written), {name: jnp.stack([leaf[name] for leaf in totals]) for name in totals[0]}

@@ -7,16 +7,19 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from optax_fused._backends.base import ORIGIN, Table, Task, block_index, wrap
-from optax_fused._rule import adam
-from optax_fused._rule.adam import Leaf, Result
+from optax_fused._backends import lax as reference
+from optax_fused._backends.base import ORIGIN, Leaf, Results, Table, Task
+from optax_fused._common.checks import with_standard_promotion
+from optax_fused._common.indices import block_index, strides_of, wrap
+from optax_fused._formats.minifloat import from_float16_bits, to_float16_bits
+from optax_fused._pipeline.program import GRAD, UPDATE, apply
 
-#: Elements in a block, padding included. Nine float32 operands, double-buffered, take
-#: 4.5 MiB of the 16 MiB of VMEM that a kernel may use, and leave the rest to temporaries.
+#: Elements in a block, padding included. Twelve float32 operands, double-buffered, take
+#: 6 MiB of the 16 MiB of VMEM that a kernel may use, and leave the rest to temporaries.
 _BLOCK = 2**16
 #: The minor axes are tiled by (8, 128) words, which is 32 rows of an 8-bit dtype.
 _ROWS, _COLUMNS = 32, 128
@@ -24,8 +27,6 @@ _ROWS, _COLUMNS = 32, 128
 
 def _block_shape(shape: Sequence[int]) -> tuple[int, ...]:
     """The largest block within the budget. Each axis is whole, or in whole tiles."""
-    if len(shape) == 1:
-        return (min(shape[0], _BLOCK),)
     granules = [1] * (len(shape) - 2) + [_ROWS, _COLUMNS]
     block: list[int] = []
     room = _BLOCK
@@ -38,43 +39,54 @@ def _block_shape(shape: Sequence[int]) -> tuple[int, ...]:
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _update_leaf(task: Task, interpret: bool, table: Table, leaf: Leaf) -> Result:
-    rule, original = task.rule, leaf.grad.shape
-    # Leaves keep their shape, as a reshape would copy them. Only short ones gain a rank.
-    if len(original) < 2 and leaf.grad.size <= _BLOCK // _ROWS:
-        leaf = jax.tree.map(lambda x: x.reshape(1, -1), leaf)
-    shape = leaf.grad.shape
-    strides = task.strides if shape == original else (0, 1)
+def _run_leaf(task: Task, interpret: bool, table: Table, leaf: Leaf) -> Leaf:
+    program, strides = task
+    shape = original = leaf[GRAD].shape
+    # A reshape would copy a matrix, but a vector becomes rows: its blocks would be padded.
+    if len(shape) < 2:
+        size = leaf[GRAD].size
+        shape = (1, size) if size % _COLUMNS else (size // _COLUMNS, _COLUMNS)
+        strides = strides_of(shape)
     block = _block_shape(shape)
 
-    def adamw(table: Table, refs: Leaf, outputs: Result) -> None:
-        row, tile, index = table.row(0), jax.tree.map(lambda ref: ref[...], refs), None
-        if rule.stochastic:
+    dtypes = {name: x.dtype for name, x in leaf.items()} | {UPDATE: program.update_dtype}
+    # No TPU loads float16, so those arrays travel as their bits.
+    passed = {n: jnp.uint16 if dtype == jnp.float16 else dtype for n, dtype in dtypes.items()}
+    operands = {n: lax.bitcast_convert_type(x.reshape(shape), passed[n]) for n, x in leaf.items()}
+
+    def optimizer_step(table: Table, refs: Leaf, outputs: Leaf) -> None:
+        row, index = table.row(0), None
+        tile = {
+            name: from_float16_bits(ref[...]) if dtypes[name] == jnp.float16 else ref[...]
+            for name, ref in refs.items()
+        }
+        if program.streams:
             first = row.get(ORIGIN, wrap(0))
             for axis, (size, stride) in enumerate(zip(block, strides, strict=True)):
                 first += pl.program_id(axis).astype(jnp.uint32) * wrap(size * stride)
-            index = block_index(tile.grad, map(wrap, strides), first)
+            index = block_index(tile[GRAD], map(wrap, strides), first)
         # What a block holds past the leaf's edge is arbitrary, and is never written back.
-        result = adam.apply(rule, row, index, tile)
-        for ref, value in zip(*map(jax.tree.leaves, (outputs, result)), strict=True):
-            ref[...] = value
+        for name, x in apply(program, row, index, tile)[0].items():
+            is_half = dtypes[name] == jnp.float16
+            outputs[name][...] = to_float16_bits(x) if is_half else x.astype(dtypes[name])
 
     def specs(tree: Any, spec: pl.BlockSpec) -> Any:
         return jax.tree.map(lambda _: spec, tree)
 
-    def like(x: Array) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct(shape, x.dtype, manual_axis_type=jax.typeof(leaf.grad).mat)
-
-    output: Any = leaf.param if rule.in_place else jax.ShapeDtypeStruct(shape, rule.update_dtype)
-    shapes = jax.tree.map(like, Result(output, leaf.stored))
-    # The in-place operands are the last ones, in the order of the outputs.
-    operands, outputs = len(jax.tree.leaves((table, leaf))), 1 + len(leaf.stored)
-    aliases = {operands - outputs + i: i for i in range(0 if rule.in_place else 1, outputs)}
+    varying = jax.typeof(leaf[GRAD]).mat
+    shapes = {
+        name: jax.ShapeDtypeStruct(shape, passed[name], manual_axis_type=varying)
+        for name in program.writes
+    }
+    aliases = {
+        len(table.matrices) + sorted(leaf).index(name): sorted(shapes).index(name)
+        for name in program.rewrites
+    }
     if interpret and any(size % part for size, part in zip(shape, block, strict=True)):
         aliases = {}  # The interpreter would return them padded to whole blocks.
     blocked = pl.BlockSpec(block, lambda *position: position)
-    (result,) = pl.pallas_call(
-        adamw,
+    (written,) = pl.pallas_call(
+        optimizer_step,
         out_shape=(shapes,),
         grid=tuple(map(pl.cdiv, shape, block)),
         in_specs=[specs(table, pl.BlockSpec(memory_space=pltpu.SMEM)), specs(leaf, blocked)],
@@ -82,15 +94,17 @@ def _update_leaf(task: Task, interpret: bool, table: Table, leaf: Leaf) -> Resul
         input_output_aliases=aliases,
         compiler_params=pltpu.CompilerParams(dimension_semantics=(pltpu.PARALLEL,) * len(shape)),
         interpret=pltpu.InterpretParams(out_of_bounds_reads="raise") if interpret else False,
-    )(table, leaf)
-    return jax.tree.map(lambda x: x.reshape(original), result)
+    )(table, operands)
+    return {n: lax.bitcast_convert_type(x, dtypes[n]).reshape(original) for n, x in written.items()}
 
 
-def update(
+@with_standard_promotion
+def run(
     tasks: Sequence[Task], table: Table, leaves: Sequence[Leaf], *, interpret: bool = False
-) -> list[Result]:
-    """Updates leaf `i` with row `i`."""
-    return [
-        _update_leaf(task, interpret, table.only(number), leaf)
+) -> Results:
+    """XLA takes the totals: its launches cost next to nothing on a TPU."""
+    written = [
+        _run_leaf(task, interpret, table.only(number), leaf) if task.program.writes else {}
         for number, (task, leaf) in enumerate(zip(tasks, leaves, strict=True))
     ]
+    return written, reference.run(tasks, table, leaves)[1] if tasks[0].program.totals else {}

@@ -1,123 +1,131 @@
-"""One step on flat lists of leaves: survey, decide, build the table, dispatch."""
+"""One call on flat lists of leaves: reads the state's small arrays, steps, and writes them."""
 
 import functools
-from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax import Array, lax
+from jax import Array
 
-from optax_fused._engine import dispatch, table
-from optax_fused._engine.plan import Entry
-from optax_fused._engine.table import put, take
-from optax_fused._formats.base import Arrays
-from optax_fused._rule import noise
-from optax_fused._rule.adam import Leaf, Result
-from optax_fused._rule.survey import PEAK, Survey
-from optax_fused._state.options import DEFAULT
-from optax_fused._state.state import AdamState
-
-
-class Controls(NamedTuple):
-    """What steers a step at run time. The first two are vectors over the leaves."""
-
-    decayed: Array | None
-    active: Array | None
-    skip: Array | None
-    grad_scale: Array | None
-
-
-def _count(state: AdamState, skip: Array | None) -> AdamState:
-    count = optax.safe_increment(state.count)
-    if skip is None:
-        return state._replace(count=count)
-    return state._replace(
-        count=jnp.where(skip, state.count, count),
-        skipped=jnp.where(skip, optax.safe_increment(state.skipped), state.skipped),
-    )
+from optax_fused._backends.base import Leaf
+from optax_fused._common.checks import with_standard_promotion
+from optax_fused._common.indices import put, take
+from optax_fused._engine import passes, scalars
+from optax_fused._engine.accumulation import Cycle, take_micro_batch
+from optax_fused._engine.controls import Controls
+from optax_fused._engine.plan import Plan
+from optax_fused._engine.stepping import Batch, Context, Members, Outcome, take_step
+from optax_fused._pipeline import noise
+from optax_fused._sharding import host
+from optax_fused._state import scales as leaf_scales
+from optax_fused._state import settings
+from optax_fused._state.state import (
+    AVERAGE_SHARE,
+    CYCLE_WEIGHT,
+    NORMS,
+    FusedState,
+    PerLeaf,
+    absences,
+    counters_of,
+    with_counters,
+)
 
 
-def _rescale(
-    entries: Sequence[Entry], columns: Arrays, old: Arrays, found: Arrays
-) -> tuple[dict[str, Array], dict[str, Array]]:
-    """The leaves' next scales, and the columns that their formats read."""
-    row, new = lax.stop_gradient({**columns, **found}), dict(old)
-    extra: dict[str, Array] = {}
-    if PEAK in row:
-        row[PEAK] = row[PEAK] * row.get("grad_shrink", 1) * row.get("grad_factor", 1)
-    # Formats that differ only in AMSGrad agree on what they share, and the others'
-    # scales are never read, so each format may fill its vectors whole.
-    for format_ in dict.fromkeys(entry.rule.format for entry in entries):
-        new |= format_.next_scales(old, row)
-        extra |= format_.columns(old, new)
-    return new, extra
+def _batch(plan: Plan, controls: Controls) -> Batch:
+    skip, scale = controls.skip, controls.grad_scale
+    if controls.batch_weight is not None:
+        is_empty = jnp.asarray(controls.batch_weight) == 0
+        skip = is_empty if skip is None else skip | is_empty
+    unscale = None if scale is None else 1 / jnp.asarray(scale, plan.real_dtype)
+    return Batch({}, unscale, controls.active, skip)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
+def _per_leaf(plan: Plan, old: Array, sat_out: Array, missed: Array) -> Array:
+    if not plan.ids:
+        return old
+    groups = np.array(plan.groups, np.int32)
+    if (groups < 0).any():
+        groups = jnp.where(groups < 0, PerLeaf(*old).group, groups)  # type: ignore[assignment]
+    return jnp.stack(PerLeaf(np.array(plan.ids, np.int32), groups, sat_out, missed))
+
+
+@with_standard_promotion
 def advance(
-    entries: tuple[Entry, ...],
-    implementation: str,
-    skip_nonfinite: bool,
-    state: AdamState,
+    plan: Plan,
+    in_place: bool,
+    state: FusedState,
     leaves: list[Leaf],
     controls: Controls,
-) -> tuple[AdamState, list[Result]]:
-    """Steps the leaves, and the state apart from its moments, which `leaves` carry."""
-    decayed, active, skip, grad_scale = controls
-    if not entries:
-        return _count(state, skip), []
-    dtype = max((jnp.finfo(e.rule.dtype).dtype for e in entries), key=lambda d: d.itemsize)
-    numbers = [entry.number for entry in entries]
-    values, count = table.leaf_hyperparams(entries, state.hyperparams, state.count, dtype)
-    state = state._replace(count=count)
-    old_clocks = take(state.clocks, numbers)
-    clocks = optax.safe_increment(old_clocks)
-    columns = table.adam_columns(entries, values, clocks, decayed)
-
-    unscale = 1 / jnp.asarray(1 if grad_scale is None else grad_scale, dtype)
-    if grad_scale is not None:
-        columns["grad_factor"] = jnp.broadcast_to(unscale, len(entries))
-    survey = Survey(
-        norm=skip_nonfinite or "clip_norm" in state.hyperparams[DEFAULT],
-        peak=any(entry.rule.format.needs_peak for entry in entries),
-        finite_only=not skip_nonfinite,
-        dtype=dtype,
+    members: Members | None = None,
+) -> tuple[FusedState, list[Leaf]]:
+    """The next state, apart from its moments, and what was written for each leaf."""
+    setup, numbers, ids = plan.setup, plan.numbers, np.array(plan.ids, np.int32)
+    before, member_state = state._replace(members=()), state.members
+    values, state = scalars.hyperparams(plan, host.fetch(before), controls.given)
+    counters, extras, count = counters_of(state), dict(state.extras), state.count
+    sat_out, missed = absences(state.per_leaf, ids, count)
+    scales = leaf_scales.read(state.scales, ids)
+    own_scales = {name: take(x, numbers).astype(plan.real_dtype) for name, x in scales.items()}
+    context = Context(
+        plan=plan,
+        in_place=in_place,
+        values=values,
+        rates=scalars.rate_and_decay(plan, values, controls),
+        count=count,
+        clocks=count - take(sat_out, numbers),
+        keys=noise.fold(controls.seed, ids[numbers]),
+        caller_rounds=counters.caller_rounds > 0,
     )
-    found = {}
-    if survey.names:
-        found = dispatch.measure(survey, entries, implementation, [leaf.grad for leaf in leaves])
-    if survey.norm:
-        squares, shrunk = (jnp.sum(found[n], where=active) for n in ("squares", "shrunk_squares"))
-        norm, factors = table.gradient_factors(squares, shrunk, unscale, values.get("clip_norm"))
-        columns |= factors
-        if skip_nonfinite:
-            overflow = ~(jnp.isfinite(shrunk) & jnp.isfinite(unscale))
-            skip = overflow if skip is None else skip | overflow
-        norm = norm.astype(jnp.float32)
-        state = state._replace(
-            grad_norm=norm if skip is None else jnp.where(skip, state.grad_norm, norm)
-        )
 
-    old_scales = {name: take(v, numbers).astype(dtype) for name, v in state.scales.items()}
-    scales, extra = _rescale(entries, columns, old_scales, found)
-    columns |= extra
-    if any(entry.rule.stochastic for entry in entries):
-        columns |= noise.columns(state.seed, np.array(numbers, np.uint32), clocks)
-
-    if skip is not None:
-        active = jnp.broadcast_to(~skip if active is None else active & ~skip, len(entries))
-    if active is not None:
-        columns["active"] = active.astype(dtype)
-    results = dispatch.update(entries, implementation, columns, leaves)
-    if active is not None:
-        clocks, scales = jax.tree.map(
-            functools.partial(jnp.where, active), (clocks, scales), (old_clocks, old_scales)
+    batch = _batch(plan, controls)
+    step = functools.partial(take_step, context, leaves=leaves, scales=own_scales, members=members)
+    active: Any = batch.active
+    is_due: Any = np.True_
+    if not leaves:
+        outcome = Outcome([], own_scales, member_state, batch.skip, None, None)
+    elif setup.sum_dtype is None:
+        outcome = step(batch)
+    else:
+        norm = jnp.zeros((), jnp.float32) if passes.gradient_stats(setup, ())[0] else None
+        norms = jnp.zeros((3, len(leaves)), jnp.float32) if setup.stats else None
+        unchanged = Outcome([], own_scales, member_state, jnp.zeros((), bool), norm, norms)
+        cycle = Cycle(counters, extras[CYCLE_WEIGHT], take(missed, numbers))
+        outcome, is_due, active, cycle = take_micro_batch(
+            context, batch, controls.batch_weight, leaves, cycle, step, unchanged
         )
-    state = _count(state, skip)._replace(
-        clocks=put(state.clocks, numbers, clocks),
-        scales={n: put(v, numbers, scales[n].astype(v.dtype)) for n, v in state.scales.items()},
+        counters, extras[CYCLE_WEIGHT] = cycle.counters, cycle.weight
+        missed = put(missed, numbers, cycle.missed)
+
+    skipped = np.False_ if outcome.skipped is None else outcome.skipped
+    stepped = is_due & ~skipped
+    new_count = jnp.where(stepped, optax.safe_increment(count), count)
+    took_part = jnp.broadcast_to(True if active is None else active, len(numbers))
+    sat_out += (new_count - count) * ~put(np.zeros(len(ids), bool), numbers, took_part)
+
+    counters = counters._replace(
+        skipped=jnp.where(skipped, optax.safe_increment(counters.skipped), counters.skipped),
+        seed=controls.seed,
+        caller_rounds=jnp.zeros((), jnp.int32),
     )
-    return state, results
+    if outcome.grad_norm is not None:
+        state = state._replace(grad_norm=jnp.where(stepped, outcome.grad_norm, state.grad_norm))
+    if AVERAGE_SHARE in extras:
+        share = values["1-ema"].astype(jnp.float32)
+        extras[AVERAGE_SHARE] = jnp.where(stepped, share, extras[AVERAGE_SHARE])
+    if outcome.norms is not None:
+        # A leaf with no gradient keeps the last norm of its parameter.
+        others = extras[NORMS] * np.array([[0], [0], [1]], np.float32)
+        norms = jnp.stack([put(x, numbers, y) for x, y in zip(others, outcome.norms, strict=True)])
+        extras[NORMS] = jnp.where(stepped, norms, extras[NORMS])
+
+    scales = {name: put(x, numbers, outcome.scales[name]) for name, x in scales.items()}
+    given = jnp.where(stepped, controls.given.then, controls.given.now)
+    state = with_counters(state, counters)._replace(
+        count=new_count,
+        settings=settings.with_given(state.settings, setup, given),
+        per_leaf=_per_leaf(plan, state.per_leaf, sat_out, missed),
+        scales=leaf_scales.write(state.scales, ids, scales),
+        extras=extras,
+    )
+    return host.store_like(state, before)._replace(members=outcome.members), outcome.written

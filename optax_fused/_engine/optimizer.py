@@ -1,11 +1,8 @@
 """The transformation itself: from pytrees to flat leaves, through a step, and back."""
 
-import contextlib
-import contextvars
 import dataclasses
 import functools
-import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -13,38 +10,35 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from optax_fused._engine import plan
-from optax_fused._engine.advance import Controls, advance
-from optax_fused._state import hyperparams, paths
-from optax_fused._state.checks import check_flag, check_scalar
+from optax_fused._common import paths, unstable
+from optax_fused._common.checks import is_traced, is_trainable, widened, with_standard_promotion
+from optax_fused._common.paths import Path
+from optax_fused._engine import controls as controlling
+from optax_fused._engine import members as chained
+from optax_fused._engine import plan as planning
+from optax_fused._engine.advance import advance
+from optax_fused._engine.controls import EXTRA_ARGUMENTS
+from optax_fused._engine.without_params import check_no_decay, check_params_are_optional
+from optax_fused._pipeline.program import PARAM, UPDATE
+from optax_fused._sharding import host
 from optax_fused._state.init import init
-from optax_fused._state.options import DEFAULT, Options
-from optax_fused._state.state import AdamState, stored, with_stored
+from optax_fused._state.options import Options
+from optax_fused._state.state import FusedState, stored, with_stored, with_trees, without_trees
+
+compiled_advance = jax.jit(advance, static_argnums=(0, 1))
 
 
-class Observer:
-    """Sees our optimizers at work inside a chain or a wrapper, which hide them."""
+@dataclasses.dataclass(frozen=True, eq=False)
+class UpdateNote:
+    """What `update` leaves in a traced program, so that `step` can do it again in place."""
 
-    def on_init(self, optimizer: "Optimizer", params: Any, state: AdamState) -> None:
-        """Sees the parameters that the optimizer got, and its fresh state."""
-
-    def on_update(
-        self, optimizer: "Optimizer", grads: Any, state: Any, params: Any, extra: Mapping[str, Any]
-    ) -> tuple[Any, AdamState] | None:
-        """May return the update's result in the optimizer's place."""
-        return None
-
-
-_observer: contextvars.ContextVar[Observer | None] = contextvars.ContextVar("of", default=None)
-
-
-@contextlib.contextmanager
-def observed_by(observer: Observer | None) -> Iterator[None]:
-    token = _observer.set(observer)
-    try:
-        yield
-    finally:
-        _observer.reset(token)
+    #: Those of `EXTRA_ARGUMENTS` that reached it.
+    received: frozenset[str]
+    #: The plan, and the structure of the note's values: the arguments of `advance`, its
+    #: results, and the zero updates of the leaves at `idle`. `None` if it cannot be redone.
+    plan: planning.Plan | None = dataclasses.field(default=None, repr=False)
+    values: Any = dataclasses.field(default=None, repr=False)
+    idle: tuple[Path, ...] = ()
 
 
 def keep_weak_type(old: Any, new: Array) -> Array:
@@ -52,92 +46,92 @@ def keep_weak_type(old: Any, new: Array) -> Array:
     return jnp.vectorize(lax.full_like)(old, new) if jax.typeof(old).weak_type else new  # type: ignore[no-any-return]
 
 
-def _controls(options: Options, model: Any, entries: Any, extra: Mapping[str, Any]) -> Controls:
-    skip, scale = extra.get("skip"), extra.get("grad_scale")
-    if skip is not None:
-        check_flag("skip", skip)
-        skip = jnp.asarray(skip, bool)
-    if scale is not None:
-        check_scalar("grad_scale", scale, "a finite number above 0", lambda x: 0 < x < math.inf)
-    return Controls(
-        decayed=plan.flags("mask", options.mask, model, entries),
-        active=plan.flags("active", extra.get("active"), model, entries),
-        skip=skip,
-        grad_scale=scale,
-    )
+def _zero_updates(params: Any, grads: Any, state: FusedState, done: Any) -> dict[Path, Array]:
+    """Updates for the leaves that did not step, since `optax.apply_updates` cannot add `None`.
+
+    Equinox can, and needs it for a module's keys and Python numbers.
+    """
+    grad_at, zeros = paths.flatten(grads), {}
+    # A walk of the whole state, which only leaves that are no arrays need.
+    trained = functools.cache(lambda: stored(state))
+    for path, leaf in (grad_at if params is None else paths.flatten(params)).items():
+        grad = grad_at.get(path)
+        if path in done or paths.is_hole(leaf) or (params is None and planning.is_absent(grad)):
+            continue
+        if isinstance(leaf, jax.Array | np.ndarray):
+            adds = not jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+        else:
+            adds = path in trained() or is_trainable(grad)
+        if adds:
+            dtype = jnp.result_type(leaf)
+            if is_trainable(leaf) and is_trainable(grad) and jnp.result_type(grad) != dtype:
+                dtype = widened(dtype)
+            zeros[path] = jnp.full_like(leaf, -0.0, dtype)
+    return zeros
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Optimizer:
     options: Options
+    #: For `chain`, the `optax.chain` of its members.
+    members: Any = None
 
-    def init(self, params: Any) -> AdamState:
+    @with_standard_promotion
+    def init(self, params: Any) -> FusedState:
         state = init(self.options, params)
-        if observer := _observer.get():
-            observer.on_init(self, params, state)
-        return state
+        if self.members is None:
+            return state
+        param_at = paths.flatten(params)
+        trained = {path: param_at[path] for path in stored(state)}
+        return state._replace(members=chained.init(self.options, self.members, params, trained))
 
     def update(
         self, updates: Any, state: Any, params: Any = None, **extra: Any
-    ) -> tuple[Any, AdamState]:
-        """Optax's `update`. Reads `active`, `skip` and `grad_scale`, and ignores other extras."""
-        observer = _observer.get()
-        result = observer and observer.on_update(self, updates, state, params, extra)
-        return result or self.run(updates, state, params, extra, in_place=False)
+    ) -> tuple[Any, FusedState]:
+        """Optax's `update`. It reads the extra arguments that are ours, and ignores others."""
+        return self.run(updates, state, params, extra, in_place=False)
 
-    def refresh(self, state: AdamState) -> AdamState:
-        """Reads the constructor's functions and arrays at the state's count."""
-        return state._replace(
-            hyperparams={
-                name: {
-                    key: hyperparams.refresh(state.hyperparams[name][key], value, state.count)
-                    for key, value in group.hyperparams.items()
-                }
-                for name, group in self.options.groups.items()
-            }
-        )
-
+    @with_standard_promotion
     def run(
         self, grads: Any, state: Any, params: Any, extra: Mapping[str, Any], *, in_place: bool
-    ) -> tuple[Any, AdamState]:
+    ) -> tuple[Any, FusedState]:
         """Returns the new parameters if `in_place`, or else the updates, and the new state."""
-        options = self.options
-        plan.check_state(options, state)
-        needs_params = in_place or "weight_decay" in options.groups[DEFAULT].hyperparams
-        if params is None and needs_params and jax.tree.leaves(grads):
-            raise ValueError(
-                "params is None, but weight decay and in-place steps need the parameters. "
-                "Call update(grads, state, params) or step(tx, grads, state, params)."
+        options, model = self.options, grads if params is None else params
+        planning.check_state(options.setup, state)
+        if params is None and jax.tree.leaves(grads):
+            check_params_are_optional(options)
+            state = check_no_decay(options, state)
+        plan, leaves = planning.make(options, grads, state, params)
+        controls = controlling.gather(options, plan, model, host.fetch(state.count), extra)
+
+        arguments = without_trees(state), leaves, controls
+        if self.members is None:
+            results = small, written = compiled_advance(plan, in_place, *arguments)
+        else:
+            theirs = {name: x for name, x in extra.items() if name not in EXTRA_ARGUMENTS}
+            members = functools.partial(chained.update, self.members, state.members, model, theirs)
+            small, written = advance(
+                plan,
+                in_place,
+                arguments[0]._replace(members=state.members),
+                jax.tree.map(jnp.asarray, leaves),
+                controls,
+                members,
             )
-        entries, leaves = plan.make(options, grads, state, params, in_place=in_place)
-        model = grads if params is None else params
-        scalars, results = advance(
-            tuple(entries.values()),
-            options.implementation,
-            options.skip_nonfinite,
-            self.refresh(state)._replace(moments={}),
-            leaves,
-            _controls(options, model, entries, extra),
-        )
-        done = dict(zip(entries, results, strict=True))
-        # Refreshed again, so that `get_hyperparams` finds the next step's values.
-        state = self.refresh(scalars._replace(moments=state.moments))
-        state = with_stored(state, {path: result.stored for path, result in done.items()})
+        done = {leaf.path: own for leaf, own in zip(plan.leaves, written, strict=True)}
+        new_state = with_stored(with_trees(small, state), done)._replace(members=small.members)
+        if in_place:
+            return paths.rebuild(
+                params, lambda path, x: keep_weak_type(x, done[path][PARAM]) if path in done else x
+            ), new_state
 
-        # A walk of the whole state, which only leaves that are no arrays need.
-        trained = functools.cache(lambda: stored(state))
-
-        def output(path: paths.Path, leaf: Any) -> Any:
-            if path in done:
-                return keep_weak_type(leaf, done[path].output) if in_place else done[path].output
-            if in_place:
-                return leaf
-            # Zeros, since `optax.apply_updates` cannot add `None`. Equinox can, and needs it
-            # for a module's keys and Python numbers.
-            if isinstance(leaf, jax.Array | np.ndarray):
-                adds = not jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-            else:
-                adds = path in trained()
-            return jnp.full_like(leaf, -0.0) if adds and params is not None else None
-
-        return paths.rebuild(model, output), state
+        zeros = _zero_updates(params, grads, state, done)
+        if is_traced(small.count):
+            note = UpdateNote(frozenset(n for n in EXTRA_ARGUMENTS if extra.get(n) is not None))
+            values: list[Any] = []
+            if self.members is None and params is not None:
+                values, tree = jax.tree.flatten((arguments, results, list(zeros.values())))
+                note = UpdateNote(note.received, plan, tree, tuple(zeros))
+            unstable.leave_note(note, *values)
+        updates = zeros | {path: own[UPDATE] for path, own in done.items()}
+        return paths.rebuild(model, lambda path, _: updates.get(path)), new_state

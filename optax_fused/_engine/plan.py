@@ -7,162 +7,200 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
-from optax_fused._engine import layout as layouts
-from optax_fused._engine import routing
-from optax_fused._engine.layout import Layout
-from optax_fused._rule.adam import Leaf, Rule
-from optax_fused._state import paths, placement
-from optax_fused._state.checks import check_flag, is_traced
-from optax_fused._state.init import is_narrow, is_trainable, leaf_fields
-from optax_fused._state.options import Group, Options
-from optax_fused._state.paths import Path
-from optax_fused._state.state import AdamState, stored
+from optax_fused._backends.base import Leaf
+from optax_fused._common import paths
+from optax_fused._common.checks import FLOAT32, is_narrow, is_trainable
+from optax_fused._common.paths import Path
+from optax_fused._pipeline.program import GRAD, GRAD_SUM, PARAM
+from optax_fused._sharding import host, placement
+from optax_fused._sharding import layout as layouts
+from optax_fused._sharding.layout import Layout
+from optax_fused._state import settings
+from optax_fused._state.init import is_offloaded
+from optax_fused._state.options import Options
+from optax_fused._state.setup import Group, Setup
+from optax_fused._state.state import FusedState, stored
 
-_FLOAT32 = np.dtype(np.float32)
 _SAME_TREE = "Pass gradients, parameters and a state that all come from one tree."
 _CONVERT = "Use optax_fused.convert_state to turn it into this optimizer's state."
+_PARTIAL = "If the trained leaves have changed, use optax_fused.convert_state(..., partial=True)."
 
 
 @dataclasses.dataclass(frozen=True)
-class Entry:
+class LeafPlan:
     """Everything static about one leaf's step."""
 
+    path: Path
     #: The leaf's position in the state's vectors.
     number: int
-    group: str
-    rule: Rule
-    bias_correction: bool
+    group: Group
+    shape: tuple[int, ...]
+    grad_dtype: np.dtype
+    #: `None` if `update` was given no parameters.
+    param_dtype: np.dtype | None
+    #: The dtype of the arithmetic.
+    dtype: np.dtype
     layout: Layout
-    route: routing.Route
+    #: False where zeros stand in for a gradient of `None`.
+    has_gradient: bool = True
 
 
-def _is_absent(grad: Any) -> bool:
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    setup: Setup
+    #: The leaves that take part, in the order of the state's vectors.
+    leaves: tuple[LeafPlan, ...]
+    #: The id and the group's number of every trained leaf, in the same order.
+    ids: tuple[int, ...]
+    groups: tuple[int, ...]
+
+    @property
+    def numbers(self) -> list[int]:
+        return [leaf.number for leaf in self.leaves]
+
+    @property
+    def real_dtype(self) -> np.dtype:
+        """The dtype of the scalars."""
+        reals = (jnp.finfo(leaf.dtype).dtype for leaf in self.leaves)
+        return max((FLOAT32, *reals), key=lambda dtype: dtype.itemsize)
+
+
+def is_absent(grad: Any) -> bool:
     return paths.is_hole(grad) or getattr(grad, "dtype", None) == jax.dtypes.float0
 
 
-def _match(grads: Any, params: Any, arrays: Mapping[Path, Any]) -> dict[Path, Leaf]:
-    """The leaves that have a gradient."""
-    grad_at = paths.flatten(grads)
-    param_at = None if params is None else paths.flatten(params)
-    for path, grad in grad_at.items():
-        if path in arrays or _is_absent(grad):
+def check_state(setup: Setup, state: Any) -> None:
+    if not isinstance(state, FusedState):
+        raise TypeError(
+            f"state is a {type(state).__name__}, not this optimizer's state. Pass what "
+            f"init returned, or if it is from another optimizer: {_CONVERT}"
+        )
+    found = settings.names(state.settings)
+    wanted = {group.name: list(group.hyperparams) for group in setup.groups}
+    if found != wanted:
+        raise ValueError(
+            f"The state has the hyperparameters {found}, but this optimizer {wanted}. {_CONVERT}"
+        )
+    if list(state.counters) != [setup.key]:
+        raise ValueError(
+            f"The state has the layout {', '.join(state.counters)}, but this optimizer "
+            f"{setup.key}. {_CONVERT}"
+        )
+
+
+def _groups(
+    options: Options, model: Any, grad_at: Mapping[Path, Any], param_at: Any, held: Any
+) -> dict[Path, Group]:
+    """The group of each trained leaf, once the gradients are known to be for those."""
+    others = [p for p, grad in grad_at.items() if p not in held and not is_absent(grad)]
+    present = grad_at if param_at is None else param_at
+    for path in held:
+        if param_at is not None and paths.is_hole(param_at.get(path)):
+            raise ValueError(f"params lacks the leaf {paths.show(path)}. {_SAME_TREE}")
+        owner = paths.nearest(path, grad_at)
+        if owner is None or (owner != path and not is_absent(grad_at[owner])):
+            raise ValueError(f"grads lacks the leaf {paths.show(path)}. {_SAME_TREE}")
+
+    # Without the parameters, a leaf with no gradient is not there to be labelled.
+    can_freeze = any(group.frozen for group in options.setup.groups)
+    known = [p for p in (*held, *others * can_freeze) if not paths.is_hole(present.get(p))]
+    groups = options.groups_of(model, known)
+    for path in others:
+        if path in groups and groups.pop(path).frozen:
             continue
         if param_at and not paths.is_hole(param := param_at.get(path)) and not is_trainable(param):
             raise TypeError(
                 f"The parameter {paths.show(path)} is {getattr(param, 'dtype', repr(param))}, but "
-                "has a gradient. Make it floating-point, or pass None as its gradient."
+                "has a gradient. Make it floating-point, freeze it, or pass None as its gradient."
             )
-        raise ValueError(f"grads has the leaf {paths.show(path)}, but the state not. {_SAME_TREE}")
-
-    for path in (*arrays, *(p for p, x in (param_at or {}).items() if is_trainable(x))):
-        owner = paths.nearest(path, grad_at)
-        if owner is None or (owner != path and not _is_absent(grad_at[owner])):
-            raise ValueError(f"grads lacks the leaf {paths.show(path)}. {_SAME_TREE}")
-
-    leaves = {}
-    for path, fields in arrays.items():
-        if param_at is not None and paths.is_hole(param_at.get(path)):
-            raise ValueError(f"params lacks the leaf {paths.show(path)}. {_SAME_TREE}")
-        if not _is_absent(grad_at.get(path)):
-            grad = grad_at[path]
-            leaves[path] = Leaf(grad, None if param_at is None else param_at[path], fields)
-            shapes = {"gradient": grad, "parameter": leaves[path].param} | fields
-            shapes = {name: np.shape(x) for name, x in shapes.items() if x is not None}
-            if len(set(shapes.values())) > 1:
-                raise ValueError(f"The shapes at {paths.show(path)} differ: {shapes}. {_SAME_TREE}")
-    return leaves
+        raise ValueError(
+            f"grads has the leaf {paths.show(path)}, but the state not. {_SAME_TREE} {_PARTIAL}"
+        )
+    for path, group in groups.items():
+        if group.frozen:
+            raise ValueError(f"{paths.show(path)} is frozen, but the state trains it. {_PARTIAL}")
+    return groups
 
 
-def _rule(group: Group, path: Path, leaf: Leaf, in_place: bool) -> Rule:
-    grad = jnp.result_type(leaf.grad)
-    param = grad if leaf.param is None else jnp.result_type(leaf.param)
-    if not is_trainable(leaf.grad) or (grad.kind == "c" and param.kind != "c"):
+def _arrays(setup: Setup, group: Group, path: Path, leaf: Leaf) -> tuple[Leaf, np.dtype]:
+    """The leaf's arrays in the dtypes that the optimizer stores, and the arithmetic's dtype."""
+    shapes = {name: np.shape(x) for name, x in leaf.items()}
+    if len(set(shapes.values())) > 1:
+        raise ValueError(f"The shapes at {paths.show(path)} differ: {shapes}. {_SAME_TREE}")
+    grad = jnp.result_type(leaf[GRAD])
+    param = jnp.result_type(leaf.get(PARAM, leaf[GRAD]))
+    if not is_trainable(leaf[GRAD]) or (grad.kind == "c" and param.kind != "c"):
         raise TypeError(
             f"The gradient of {paths.show(path)} is {grad}, and the parameter {param}. "
             "Pass a floating-point gradient, and a complex one only for a complex parameter."
         )
-    rounding = None
-    if "learning_rate" not in group.hyperparams:
-        pass  # The output is a direction, which does not land on a parameter.
-    elif leaf.param is not None and is_narrow(param):
-        rounding = group.param_rounding or "stochastic"
-    elif is_narrow(param) and group.param_rounding not in (None, "nearest"):
+    asks_to_round = group.param_rounding not in (None, "nearest")
+    if PARAM not in leaf and is_narrow(param) and asks_to_round and setup.member_dtype is None:
         raise ValueError(
             f"param_rounding={group.param_rounding!r} needs the value of {paths.show(path)}, "
             "but params is None. Call update(grads, state, params)."
         )
 
-    fields = {name: x.dtype for name, x in leaf.stored.items()}
-    wanted = leaf_fields(group, path, param)
+    found = {name: jnp.result_type(x) for name, x in leaf.items() if name not in (GRAD, PARAM)}
     # Without the parameter, only the state tells how wide the arithmetic is.
-    if (fields.keys() != wanted.keys()) if leaf.param is None else (fields != wanted):
-        found, expected = ({n: d.name for n, d in x.items()} for x in (fields, wanted))
+    widths = [param, *(d for d in found.values() if d.kind in "fc" and PARAM not in leaf)]
+    dtype = max((FLOAT32, *widths), key=lambda d: (d.kind == "c", d.itemsize))
+    wanted = setup.leaf_fields(group, path, param if PARAM in leaf else dtype)
+
+    def fits(name: str) -> bool:
+        # As in Optax, floats that a tool has cast are cast back.
+        floats = (jnp.issubdtype(d[name], jnp.floating) for d in (found, wanted))
+        return found[name] == wanted[name] or all(floats)
+
+    if found.keys() != wanted.keys() or not all(map(fits, found)):
+        has, needs = ({n: d.name for n, d in x.items()} for x in (found, wanted))
         raise ValueError(
-            f"The state holds {paths.show(path)} as {found}, but this optimizer stores a "
-            f"{param} parameter as {expected}. {_CONVERT}"
+            f"The state holds {paths.show(path)} as {has}, but this optimizer stores a "
+            f"{param} parameter as {needs}. {_CONVERT}"
         )
-    inexact = (d for d in (param, *fields.values()) if d.kind in "fc")
-    dtype = max((_FLOAT32, *inexact), key=lambda d: (d.kind == "c", d.itemsize))
-    # Updates have the gradients' dtype where they can: `optax.apply_if_finite` relies on it.
-    update_dtype = param if grad == param else dtype
-    return Rule(
-        group.format, group.nesterov, group.cautious, rounding, dtype, update_dtype, in_place
+    cast = {n: host.fetch(leaf[n]).astype(d) for n, d in wanted.items() if found[n] != d}
+    return leaf | cast, max(
+        (dtype, *(d for d in wanted.values() if d.kind in "fc")),
+        key=lambda d: (d.kind == "c", d.itemsize),
     )
 
 
-def check_state(options: Options, state: Any) -> None:
-    if not isinstance(state, AdamState):
-        raise TypeError(
-            f"state is a {type(state).__name__}, not this optimizer's AdamState. Pass what "
-            f"init returned, or if it is from another Adam: {_CONVERT}"
-        )
-    found = {name: sorted(values) for name, values in state.hyperparams.items()}
-    wanted = {name: sorted(group.hyperparams) for name, group in options.groups.items()}
-    if found != wanted:
-        raise ValueError(
-            f"The state has the hyperparameters {found}, but this optimizer {wanted}. {_CONVERT}"
-        )
-    for records in state.hyperparams.values():
-        for name, record in records.items():
-            if np.ndim(record) == 0:
-                raise ValueError(
-                    f"The state's {name} was overwritten with the number {record}, as "
-                    f"optax.tree.set does. Use optax_fused.set_hyperparams(state, {name}=...)."
-                )
-
-
-def make(
-    options: Options, grads: Any, state: AdamState, params: Any, *, in_place: bool
-) -> tuple[dict[Path, Entry], list[Leaf]]:
-    """The entry and the arrays of each leaf that has a gradient."""
-    arrays = stored(state)
-    leaves = _match(grads, params, arrays)
-    numbers = {path: number for number, path in enumerate(arrays)}
+def make(options: Options, grads: Any, state: FusedState, params: Any) -> tuple[Plan, list[Leaf]]:
+    """The plan, and the arrays of each of its leaves."""
+    setup, held = options.setup, stored(state)
     model = grads if params is None else params
-    names = options.group_names(model, leaves)
-    hints = placement.hints(options.shardings, model, leaves)
+    grad_at, param_at = paths.flatten(grads), None if params is None else paths.flatten(params)
+    groups = _groups(options, model, grad_at, param_at, held)
+    hints, ids = placement.hints(options.shardings, model, groups), paths.ids(held)
 
-    entries = {}
-    for path, leaf in leaves.items():
-        group = options.groups[names[path]]
-        rule = _rule(group, path, leaf, in_place)
-        layout = layouts.find(next(iter(leaf.stored.values())), hints[path], state.count)
-        shape, grad_dtype = np.shape(leaf.grad), jnp.result_type(leaf.grad)
-        route = routing.choose(options.implementation, path, shape, grad_dtype, rule, layout)
-        entries[path] = Entry(
-            numbers[path], names[path], rule, group.bias_correction, layout, route
+    plans, leaves = [], []
+    for number, path in enumerate(ids):
+        has_gradient = not is_absent(grad_at.get(path))
+        # Earlier micro-batches may have had a gradient, and members need whole trees.
+        takes_part = GRAD_SUM in held[path] or setup.member_dtype is not None
+        if path not in groups or not (has_gradient or takes_part):
+            continue
+        leaf = held[path] | ({} if param_at is None else {PARAM: param_at[path]})
+        leaf[GRAD] = grad_at[path] if has_gradient else jnp.zeros_like(leaf[PARAM])
+        leaf, dtype = _arrays(setup, groups[path], path, leaf)
+        if is_offloaded(setup, hints[path]):
+            leaf |= host.store({name: leaf[name] for name in held[path]})
+        anchor = leaf[next(iter(held[path]), PARAM if PARAM in leaf else GRAD)]
+        plans.append(
+            LeafPlan(
+                path,
+                number,
+                groups[path],
+                np.shape(leaf[GRAD]),
+                jnp.result_type(leaf[GRAD]),
+                jnp.result_type(leaf[PARAM]) if PARAM in leaf else None,
+                dtype,
+                layouts.find(anchor, hints[path], state.count),
+                has_gradient,
+            )
         )
-    return entries, list(leaves.values())
-
-
-def flags(name: str, prefix: Any, params: Any, wanted: Mapping[Path, Any]) -> Array | None:
-    """A tree prefix of booleans, as a vector over the wanted leaves."""
-    if prefix is None:
-        return None
-    values = paths.spread(name, prefix, params, wanted)
-    for path, value in values.items():
-        check_flag(f"{name} at {paths.show(path)}", value)
-    xp: Any = jnp if is_traced(values) else np
-    return xp.array([xp.asarray(value, bool) for value in values.values()], bool)  # type: ignore[no-any-return]
+        leaves.append(leaf)
+    numbers = {group.name: number for number, group in enumerate(setup.groups)}
+    group_numbers = tuple(numbers[groups[path].name] if path in groups else -1 for path in ids)
+    return Plan(setup, tuple(plans), tuple(ids.values()), group_numbers), leaves

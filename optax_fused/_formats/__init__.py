@@ -1,9 +1,5 @@
 """Moment formats. A new one is a file beside this and an entry in `FORMATS`."""
 
-from collections.abc import Collection
-
-import numpy as np
-
 from optax_fused._formats.base import Format
 from optax_fused._formats.bfloat16 import BFloat16
 from optax_fused._formats.float8 import Float8
@@ -11,14 +7,3 @@ from optax_fused._formats.float32 import Float32
 from optax_fused._formats.packed16 import Packed16
 
 FORMATS: dict[str, type[Format]] = {f.name: f for f in (Float32, BFloat16, Float8, Packed16)}
-
-_BY_FIELDS = {
-    frozenset(variant.fields(np.dtype(np.float32))): variant
-    for format_ in FORMATS.values()
-    for variant in format_.variants()
-}
-
-
-def identify(fields: Collection[str]) -> Format:
-    """The format that stores a leaf in exactly these fields."""
-    return _BY_FIELDS[frozenset(fields)]

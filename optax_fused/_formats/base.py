@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 from collections.abc import Mapping
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 import numpy as np
 from jax import Array
@@ -11,34 +11,32 @@ from jax import Array
 Arrays = Mapping[str, Array]
 
 
-class Moments(NamedTuple):
-    """Decoded moments. `nu_max` is `None` without AMSGrad."""
+class Slot(NamedTuple):
+    """A value that a rule keeps for each element, such as a momentum.
 
-    mu: Array
-    nu: Array
-    nu_max: Array | None = None
+    A `"signed"` slot becomes `decay * slot + gain * g` at each step, and a `"square"` the
+    same with `g**2`. A `"maximum"` is the running maximum of the square before it.
+    """
 
-
-class Noise(NamedTuple):
-    """A uint32 of random bits for each element and each rounded quantity."""
-
-    mu: Array | None = None
-    nu: Array | None = None
-    param: Array | None = None
+    name: str
+    kind: Literal["signed", "square", "maximum"]
+    #: The names of the rule's scalars in that recurrence.
+    decay: str = ""
+    gain: str = ""
 
 
 @dataclasses.dataclass(frozen=True)
 class Format(abc.ABC):
-    """A way to store the moments of one leaf, in arrays of the leaf's shape.
+    """A way to store the slots of one leaf, in arrays of the leaf's shape.
 
     `decode` and `encode` work element by element. They may read per-leaf scalars from
     `row`, which holds what `columns` returned.
     """
 
-    amsgrad: bool = False
+    slots: tuple[Slot, ...]
 
     name: ClassVar[str]
-    #: Whether `encode` uses its noise.
+    #: Whether `encode` rounds stochastically.
     stochastic: ClassVar[bool] = True
     #: Whether derivatives pass through the stored arrays.
     differentiable: ClassVar[bool] = False
@@ -46,16 +44,24 @@ class Format(abc.ABC):
     needs_peak: ClassVar[bool] = False
     #: The size of gradient at which the format's range ends.
     gradient_limit: ClassVar[float | None] = None
-    #: The least second moment that `decode` returns. It stands for zero.
-    nu_floor: ClassVar[float] = 0.0
+    #: The least square that `decode` returns. It stands for zero.
+    least_square: ClassVar[float] = 0.0
 
     @classmethod
-    def variants(cls) -> list["Format"]:
-        """One instance for each set of field names that the format can have."""
-        return [cls(amsgrad=False), cls(amsgrad=True)]
+    def variants(cls, slots: tuple[Slot, ...]) -> list["Format"]:
+        """An instance for each way in which the format can store `slots`, if it can."""
+        return [cls(slots)]
 
-    def admit(self, grad: Array) -> tuple[Array, Array]:
-        """What the first and the second moment take of a gradient."""
+    @property
+    def streams(self) -> tuple[str, ...]:
+        """The slots for which `encode` takes random bits.
+
+        A running maximum would keep every upward rounding, so it goes to nearest.
+        """
+        return tuple(s.name for s in self.slots if self.stochastic and s.kind != "maximum")
+
+    def clamp_gradient(self, grad: Array) -> tuple[Array, Array]:
+        """The gradient and its square, as far as the format's range can take them."""
         return grad, (grad * grad.conj()).real
 
     @abc.abstractmethod
@@ -63,12 +69,12 @@ class Format(abc.ABC):
         """Names and dtypes of the stored arrays, when arithmetic is in `dtype`."""
 
     @abc.abstractmethod
-    def decode(self, stored: Arrays, row: Arrays) -> Moments:
-        """Reads the moments. Arrays of zeros are a fresh state."""
+    def decode(self, stored: Arrays, row: Arrays) -> dict[str, Array]:
+        """Reads the slots. Arrays of zeros are a fresh state."""
 
     @abc.abstractmethod
-    def encode(self, moments: Moments, row: Arrays, noise: Noise) -> dict[str, Array]:
-        """Rounds the moments for storage."""
+    def encode(self, values: Arrays, row: Arrays, noise: Arrays) -> dict[str, Array]:
+        """Rounds the slots for storage. The caller casts each field to its dtype."""
 
     @property
     def scale_names(self) -> tuple[str, ...]:
@@ -76,11 +82,11 @@ class Format(abc.ABC):
         return ()
 
     def next_scales(self, scales: Arrays, row: Arrays) -> dict[str, Array]:
-        """The scales after a step. `row` has the betas, and if needed the `"peak"`."""
+        """The scales after a step. `row` has the rule's scalars, and if needed `"peak"`."""
         return {}
 
-    def fit_scales(self, moments: Moments) -> dict[str, Array]:
-        """Scales for moments that come from elsewhere."""
+    def fit_scales(self, values: Arrays) -> dict[str, Array]:
+        """Scales for slots that come from elsewhere."""
         return {}
 
     def columns(self, old: Arrays, new: Arrays) -> dict[str, Array]:

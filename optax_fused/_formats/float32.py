@@ -1,4 +1,4 @@
-"""Moments as Optax keeps them."""
+"""Slots as Optax keeps them."""
 
 import dataclasses
 
@@ -6,41 +6,38 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from optax_fused._formats.base import Arrays, Format, Moments, Noise
+from optax_fused._common.checks import widened
+from optax_fused._formats.base import Arrays, Format, Slot
 
 NARROW_DTYPES = (np.dtype(jnp.bfloat16), np.dtype(jnp.float16))
 
 
 @dataclasses.dataclass(frozen=True)
 class Float32(Format):
-    """Moments in the arithmetic's dtype, or the first rounded to nearest in `mu_dtype`."""
+    """Slots in the arithmetic's dtype, or signed ones rounded to nearest in `signed_dtype`."""
 
-    mu_dtype: np.dtype | None = None
+    signed_dtype: np.dtype | None = None
 
     name = "float32"
     stochastic = False
     differentiable = True
 
     @classmethod
-    def variants(cls) -> list[Format]:
-        return [cls(amsgrad, d) for amsgrad in (False, True) for d in (None, *NARROW_DTYPES)]
+    def variants(cls, slots: tuple[Slot, ...]) -> list[Format]:
+        return [cls(slots, dtype) for dtype in (None, *NARROW_DTYPES)]
 
-    @property
-    def _mu(self) -> str:
-        return f"mu_{self.mu_dtype}" if self.mu_dtype in NARROW_DTYPES else "mu"
+    def _field(self, slot: Slot) -> str:
+        is_narrow = slot.kind == "signed" and self.signed_dtype in NARROW_DTYPES
+        return f"{slot.name}_{self.signed_dtype}" if is_narrow else slot.name
 
     def fields(self, dtype: np.dtype) -> dict[str, np.dtype]:
+        signed = dtype if self.signed_dtype is None else self.signed_dtype
         real = jnp.finfo(dtype).dtype
-        fields = {self._mu: dtype if self.mu_dtype is None else self.mu_dtype, "nu": real}
-        return fields | ({"nu_max": real} if self.amsgrad else {})
+        return {self._field(s): signed if s.kind == "signed" else real for s in self.slots}
 
-    def decode(self, stored: Arrays, row: Arrays) -> Moments:
-        mu, nu = stored[self._mu], stored["nu"]
-        if not jnp.iscomplexobj(mu):
-            mu = mu.astype(nu.dtype)
-        return Moments(mu, nu, stored.get("nu_max"))
+    def decode(self, stored: Arrays, row: Arrays) -> dict[str, Array]:
+        arrays = {slot.name: stored[self._field(slot)] for slot in self.slots}
+        return {name: x.astype(widened(x.dtype)) for name, x in arrays.items()}
 
-    def encode(self, moments: Moments, row: Arrays, noise: Noise) -> dict[str, Array]:
-        mu, nu, nu_max = moments
-        stored = {self._mu: mu if self.mu_dtype is None else mu.astype(self.mu_dtype), "nu": nu}
-        return stored if nu_max is None else stored | {"nu_max": nu_max}
+    def encode(self, values: Arrays, row: Arrays, noise: Arrays) -> dict[str, Array]:
+        return {self._field(slot): values[slot.name] for slot in self.slots}

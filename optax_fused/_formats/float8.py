@@ -1,29 +1,50 @@
-"""An E4M3 first moment and a float16 second, each under one scale for the leaf."""
+"""Signed slots in E4M3 and squares in float16, each under one scale for the leaf.
+
+One scale is too little for a leaf like a language model's head, whose rare rows have
+gradients a millionth of the largest. A square needs no sign, so its sign bit marks an
+element that is stored in a second, *low* range: magnified 4,096 times, and its square
+4,096**2 times.
+"""
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from optax_fused._formats.base import Arrays, Format, Moments, Noise
-from optax_fused._formats.minifloat import clamp, round_stochastically
+from optax_fused._formats.base import Arrays, Format, Slot
+from optax_fused._formats.minifloat import clamp, dither
 
-_FIELDS = {"mu": "mu_e4m3", "nu": "nu_float16", "nu_max": "nu_max_float16"}
-_DTYPES = {"mu": jnp.float8_e4m3fn, "nu": jnp.float16, "nu_max": jnp.float16}
-_LARGEST = {name: float(jnp.finfo(dtype).max) for name, dtype in _DTYPES.items()}
+#: What the bound of a signed slot, and of a square, is stored as.
+_SIGNED_TOP, _SQUARE_TOP = 448.0, 65504.0
+#: The largest stored square. Unlike 65504, it stays finite if a tool casts it to bfloat16.
+_SQUARE_LIMIT = 65280.0
+_MAGNIFY = 2.0**12
 #: Keeps a bound's reciprocal finite.
 _LEAST_BOUND = 2.0**-100
-#: The least stored second moment. Lower subnormals are too coarse to divide by.
-_NU_FLOOR = 2.0**-20
-#: Eight times E4M3's least step. Where sqrt(nu) is below this, rounding noise in mu
-#: would outgrow mu itself and lengthen the step, so mu is truncated instead.
+#: The least stored square. Lower subnormals are too coarse to divide by.
+_SQUARE_FLOOR = 2.0**-20
+#: Eight times E4M3's least step. Where the root of the square is below this, rounding noise
+#: would outgrow the signed slot and lengthen the step, so that is truncated instead.
 _NOISE_LIMIT = 2.0**-6
 
 
-class Float8(Format):
-    """The scales are bounds on the moments' sizes, mapped to each dtype's largest value.
+def _field(slot: Slot) -> str:
+    return f"{slot.name}_e4m3" if slot.kind == "signed" else f"{slot.name}_float16"
 
-    A bound follows its moment's own recurrence, fed with the leaf's largest gradient.
-    So it holds before the moments are computed, and a spike cannot saturate them.
+
+def _store_square(scaled: Array, low: Array, noise: Array | None) -> tuple[Array, Array]:
+    """A square as it is stored, and its size there before rounding."""
+    size = lax.select(low, scaled * _MAGNIFY**2, scaled)
+    stored = jnp.clip(size, _SQUARE_FLOOR, _SQUARE_LIMIT)
+    if noise is not None:
+        stored = dither(stored, jnp.float16, noise, signed=False)
+    return lax.select(low, -stored, stored), size
+
+
+class Float8(Format):
+    """The scales are bounds on the slots' sizes, mapped to each dtype's largest value.
+
+    A bound follows its slot's own recurrence, fed with the leaf's largest gradient.
+    So it holds before the slots are computed, and a spike cannot saturate them.
     """
 
     name = "float8"
@@ -31,56 +52,72 @@ class Float8(Format):
     gradient_limit = 2.0**60
 
     @property
-    def _moments(self) -> tuple[str, ...]:
-        return Moments._fields[: 2 + self.amsgrad]
-
-    @property
     def scale_names(self) -> tuple[str, ...]:
-        return tuple(f"{name}_bound" for name in self._moments)
+        return tuple(f"{slot.name}_bound" for slot in self.slots)
 
     def fields(self, dtype: np.dtype) -> dict[str, np.dtype]:
-        return {_FIELDS[name]: np.dtype(_DTYPES[name]) for name in self._moments}
+        return {
+            _field(slot): np.dtype(jnp.float8_e4m3fn if slot.kind == "signed" else jnp.float16)
+            for slot in self.slots
+        }
 
-    def admit(self, grad: Array) -> tuple[Array, Array]:
-        return super().admit(clamp(grad, self.gradient_limit))
+    def clamp_gradient(self, grad: Array) -> tuple[Array, Array]:
+        return super().clamp_gradient(clamp(grad, self.gradient_limit))
 
     def next_scales(self, scales: Arrays, row: Arrays) -> dict[str, Array]:
-        peak = jnp.minimum(row["peak"], self.gradient_limit)
-        new = {
-            "mu_bound": row["b1"] * scales["mu_bound"] + row["1-b1"] * peak,
-            "nu_bound": row["b2"] * scales["nu_bound"] + row["1-b2"] * peak * peak,
-        }
-        if self.amsgrad:
-            new["nu_max_bound"] = jnp.maximum(scales["nu_max_bound"], new["nu_bound"])
-        return new
+        peak, bounds = jnp.minimum(row["peak"], self.gradient_limit), []
+        for slot, name in zip(self.slots, self.scale_names, strict=True):
+            if slot.kind == "maximum":
+                bounds.append(jnp.maximum(scales[name], bounds[-1]))
+            else:
+                fed = peak if slot.kind == "signed" else peak * peak
+                bounds.append(row[slot.decay] * scales[name] + row[slot.gain] * fed)
+        return dict(zip(self.scale_names, bounds, strict=True))
 
-    def fit_scales(self, moments: Moments) -> dict[str, Array]:
+    def fit_scales(self, values: Arrays) -> dict[str, Array]:
         return {
             f"{name}_bound": jnp.max(jnp.abs(x), where=jnp.isfinite(x), initial=0)
-            for name, x in moments._asdict().items()
-            if x is not None
+            for name, x in values.items()
         }
 
     def columns(self, old: Arrays, new: Arrays) -> dict[str, Array]:
-        def unit(scales: Arrays, name: str) -> Array:
-            return jnp.maximum(scales[f"{name}_bound"], _LEAST_BOUND) / _LARGEST[name]
+        def unit(scales: Arrays, slot: Slot) -> Array:
+            top = _SIGNED_TOP if slot.kind == "signed" else _SQUARE_TOP
+            return jnp.maximum(scales[f"{slot.name}_bound"], _LEAST_BOUND) / top
 
-        columns = {"noisy_nu": (_NOISE_LIMIT * unit(new, "mu")) ** 2}
-        for name in self._moments:
-            columns |= {f"{name}_read": unit(old, name), f"{name}_write": 1 / unit(new, name)}
+        columns = {}
+        for slot in self.slots:
+            columns[f"{slot.name}_read"] = unit(old, slot)
+            columns[f"{slot.name}_write"] = 1 / unit(new, slot)
+        if len(self.slots) > 1:
+            signed, square = (unit(new, slot) for slot in self.slots[:2])
+            columns["noisy_square"] = (_NOISE_LIMIT * signed) ** 2 / square
         return columns
 
-    def decode(self, stored: Arrays, row: Arrays) -> Moments:
-        return Moments(
-            *(stored[_FIELDS[n]].astype(jnp.float32) * row[f"{n}_read"] for n in self._moments)
-        )
+    def decode(self, stored: Arrays, row: Arrays) -> dict[str, Array]:
+        raw = [stored[_field(slot)].astype(jnp.float32) for slot in self.slots]
+        values = {}
+        for slot, x in zip(self.slots, raw, strict=True):
+            read = row[f"{slot.name}_read"]
+            if slot.kind != "signed":
+                read = jnp.where(x < 0, read * -(_MAGNIFY**-2), read)
+            elif len(raw) > 1:
+                read = jnp.where(raw[1] < 0, read * (1 / _MAGNIFY), read)
+            values[slot.name] = x * read
+        return values
 
-    def encode(self, moments: Moments, row: Arrays, noise: Noise) -> dict[str, Array]:
-        def store(name: str, least: float, bits: Array | None) -> dict[str, Array]:
-            x = jnp.clip(getattr(moments, name) * row[f"{name}_write"], least, _LARGEST[name])
-            return {_FIELDS[name]: round_stochastically(x, _DTYPES[name], bits)}
-
-        assert noise.mu is not None
-        mu_noise = lax.select(moments.nu < row["noisy_nu"], jnp.zeros_like(noise.mu), noise.mu)
-        stored = store("mu", -_LARGEST["mu"], mu_noise) | store("nu", _NU_FLOOR, noise.nu)
-        return stored | (store("nu_max", _NU_FLOOR, None) if self.amsgrad else {})
+    def encode(self, values: Arrays, row: Arrays, noise: Arrays) -> dict[str, Array]:
+        first, *squares = self.slots
+        signed, bits = values[first.name] * row[f"{first.name}_write"], noise[first.name]
+        stored = {}
+        for slot in squares:
+            scaled = values[slot.name].astype(jnp.float32) * row[f"{slot.name}_write"]
+            low = scaled < _SQUARE_LIMIT / _MAGNIFY**2
+            if slot.kind == "square":
+                low &= jnp.abs(signed) < _SIGNED_TOP / _MAGNIFY
+                signed = lax.select(low, signed * _MAGNIFY, signed)
+            stored[_field(slot)], size = _store_square(scaled, low, noise.get(slot.name))
+            if slot.kind == "square":
+                bits = lax.select(size < row["noisy_square"], jnp.zeros_like(bits), bits)
+        signed = jnp.clip(signed, -_SIGNED_TOP, _SIGNED_TOP)
+        return stored | {_field(first): dither(signed, jnp.float8_e4m3fn, bits)}

@@ -1,5 +1,7 @@
 """Rounding of float32 values by their bits, in operations that every backend lowers."""
 
+from collections.abc import Callable
+
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
@@ -31,27 +33,78 @@ def top_bits(noise: Array, count: int) -> Array:
     return (noise >> (32 - count)).astype(jnp.int32)
 
 
-def round_stochastically(x: Array, dtype: DTypeLike, noise: Array | None) -> Array:
-    """Rounds float32 `x` to a neighbour in `dtype`, without bias if `noise` is uniform.
-
-    Noise of zero truncates, and noise of 2**31 rounds to nearest. `None` is a plain
-    cast, which, unlike the others, has a derivative.
-    """
-    if noise is None:
-        return x.astype(dtype)
+def _round_bits(
+    x: Array, dtype: DTypeLike, addend: Callable[[Array, int], Array], signed: bool
+) -> Array:
+    """Adds `addend(bits, dropped)` to the bits of `x`, and drops those that `dtype` lacks."""
     x, info = x.astype(jnp.float32), jnp.finfo(dtype)
     dropped = MANTISSA - int(info.nmant)
 
-    def dither(y: Array) -> Array:
-        return from_bits((to_bits(y) + top_bits(noise, dropped)) & -(1 << dropped))
+    def cut(y: Array) -> Array:
+        return from_bits((to_bits(y) + addend(to_bits(y), dropped)) & -(1 << dropped))
 
     if info.minexp == jnp.finfo(jnp.float32).minexp:
-        rounded = dither(x)
-    else:
-        # Subnormals are as far apart as the lowest normal numbers: round them there.
-        sign = to_bits(x) & SIGN_MASK
-        lift = from_bits(sign | power_of_two_bits(int(info.minexp)))
-        lift = lax.select(jnp.abs(x) < float(info.tiny), lift, jnp.zeros_like(x))
-        rounded = dither(x + lift) - lift
-    # A carry out of a NaN's mantissa would turn it into a zero.
-    return lax.select(x == x, rounded, x).astype(dtype)
+        return cut(x)
+    # Subnormals are as far apart as the lowest normal numbers: round them there.
+    lift = jnp.full_like(x, float(info.tiny))
+    if signed:
+        lift = from_bits(to_bits(x) & SIGN_MASK | power_of_two_bits(int(info.minexp)))
+    lift = lax.select(jnp.abs(x) < float(info.tiny), lift, jnp.zeros_like(x))
+    return cut(x + lift) - lift
+
+
+def dither(x: Array, dtype: DTypeLike, noise: Array, *, signed: bool = True) -> Array:
+    """`round_stochastically` for an `x` that is within the range of `dtype`."""
+    return _round_bits(x, dtype, lambda _, dropped: top_bits(noise, dropped), signed)
+
+
+def _in_range(x: Array, dtype: DTypeLike) -> Array:
+    return jnp.abs(x) <= float(jnp.finfo(dtype).max)
+
+
+def round_stochastically(x: Array, dtype: DTypeLike, noise: Array | None) -> Array:
+    """A float32 neighbour of `x` that `dtype` holds, without bias if `noise` is uniform.
+
+    Noise of zero truncates. With no noise, and for a NaN or past the largest value, `x` is
+    left as it is, for a cast to round.
+    """
+    x = x.astype(jnp.float32)
+    return x if noise is None else lax.select(_in_range(x, dtype), dither(x, dtype, noise), x)
+
+
+def round_to_nearest(x: Array, dtype: DTypeLike) -> Array:
+    """A cast to 16 bits and back, which no compiler can skip and which needs no such dtype."""
+
+    def half(bits: Array, dropped: int) -> Array:
+        return ((bits >> dropped) & 1) + ((1 << (dropped - 1)) - 1)
+
+    x = x.astype(jnp.float32)
+    rounded = _round_bits(x, dtype, half, signed=True)
+    infinite = from_bits(to_bits(x) & SIGN_MASK | EXPONENT_MASK)
+    return lax.select(x == x, lax.select(_in_range(rounded, dtype), rounded, infinite), x)
+
+
+#: How far the exponent's bias in float32 is above that in float16.
+_REBIAS = (127 - 15) << MANTISSA
+
+
+def from_float16_bits(bits: Array) -> Array:
+    """The float32 value of a uint16 that holds a float16."""
+    bits = bits.astype(jnp.int32)
+    size = bits & 0x7FFF
+    normal = from_bits(
+        lax.select(size < 0x7C00, (size << 13) + _REBIAS, size << 13 | EXPONENT_MASK)
+    )
+    value = lax.select(size < 0x400, size.astype(jnp.float32) * 2.0**-24, normal)
+    return from_bits(to_bits(value) | (bits << 16) & SIGN_MASK)
+
+
+def to_float16_bits(x: Array) -> Array:
+    """The uint16 that holds the float16 nearest to `x`."""
+    size = jnp.abs(round_to_nearest(x, jnp.float16))
+    bits = lax.select(
+        size < 2.0**-14, (size * 2.0**24).astype(jnp.int32), (to_bits(size) - _REBIAS) >> 13
+    )
+    special = jnp.where(x == x, 0x7C00, 0x7E00).astype(jnp.int32)
+    bits = lax.select(_in_range(size, jnp.float16), bits, special)
+    return (bits | (to_bits(x) >> 16) & 0x8000).astype(jnp.uint16)

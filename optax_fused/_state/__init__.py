@@ -1,1 +1,1 @@
-"""Checked options, and the state and hyperparameters that they lay out."""
+"""Checked options, and the state that they lay out."""

@@ -1,126 +1,76 @@
-"""Hyperparameters as the state holds them.
-
-Each is one float32 array, its *record*: a schedule's segments, then a last row of
-`(pinned, inherited, remainder, 0)`.
-
-- `pinned`: `set_hyperparams` chose the value, so the constructor's no longer counts.
-- `inherited`: the group has no value of its own, and follows the default group.
-- `remainder`: what float32 drops from a number. Without it `1 - 0.999` is off by 1e-5.
-"""
+"""Hyperparameters as users give them: numbers, arrays, schedules and functions."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from optax_fused import schedules
-from optax_fused._state.checks import check_scalar, is_traced
+from optax_fused._common.checks import (
+    LARGEST,
+    SIZE,
+    Range,
+    check_scalar,
+    is_traced,
+)
+from optax_fused._rules import Rule
 from optax_fused.schedules import Schedule
 
 Value = ArrayLike | Schedule | Callable[[Array], ArrayLike]
 
-_PINNED, _INHERITED, _REMAINDER = range(3)
-_LARGEST = float(np.finfo(np.float32).max)
-_BETA = ("a number in [0, 1)", lambda x: 0 <= x < 1)
-_SIZE = ("a finite number, 0 or more", lambda x: 0 <= x <= _LARGEST)
-_RANGES = {"b1": _BETA, "b2": _BETA, "clip_norm": ("a number above 0", lambda x: x > 0)}
+#: The pipeline's own: those that each group has, and those that all groups share.
+OF_A_GROUP = {"learning_rate": SIZE, "weight_decay": SIZE}
+SHARED = {
+    "learning_rate_scale": SIZE,
+    "clip_norm": Range("a number above 0", lambda x: x > 0),
+    "accumulate": Range("a whole number, 1 or more", lambda x: x >= 1 and x.is_integer()),
+    "ema": Range("a number in [0, 1]", lambda x: 0 <= x <= 1, needs_float32=True),
+}
+
+
+def range_of(name: str, rule: type[Rule]) -> Range:
+    return {**OF_A_GROUP, **SHARED, **rule.ranges}[name]
 
 
 def is_function(value: Value) -> bool:
     return callable(value) and not isinstance(value, Schedule)
 
 
-def at_step(value: Any, count: Array) -> Any:
-    """A function's result at step `count`, or any other value as it is."""
-    return value(count) if is_function(value) else value
-
-
-def is_live(value: Value) -> bool:
-    """Whether the constructor's value is read at every step, and not just by `init`.
-
-    JAX arrays are, since `optax.inject_hyperparams` builds the optimizer anew each step.
-    """
-    return is_function(value) or isinstance(value, jax.Array) or is_traced(value)
-
-
-def check(name: str, value: Value) -> None:
+def check(name: str, value: Value, allowed: Range) -> None:
     """Raises for a value outside the hyperparameter's range."""
-    wanted, holds = _RANGES.get(name, _SIZE)
     if isinstance(value, Schedule):
         if not is_traced(value):
             for end in np.unique(np.asarray(value.segments)[:, 2:]):
-                check_scalar(f"A value in the schedule for {name}", end, wanted, holds)
+                check_scalar(f"A value in the schedule for {name}", end, *allowed[:2])
     elif not is_function(value):
-        if name in ("b1", "b2", "eps") and getattr(value, "dtype", None) in (
-            jnp.bfloat16,
-            jnp.float16,
-        ):
+        dtype = getattr(value, "dtype", None)
+        if allowed.needs_float32 and dtype in (jnp.bfloat16, jnp.float16):
             raise ValueError(
-                f"{name} arrives as {value.dtype}, where 0.999 and 1e-8 are lost. "  # type: ignore[union-attr]
+                f"{name} arrives as {dtype}, where 0.999 and 1e-8 are lost. "
                 "Pass a float32; with optax.inject_hyperparams, add hyperparam_dtype=jnp.float32."
             )
-        check_scalar(name, value, wanted, holds)
+        check_scalar(name, value, *allowed[:2])
 
 
-def check_denominator(eps: Any, eps_root: Any) -> None:
-    if any(is_function(x) or is_traced(x) for x in (eps, eps_root)):
-        return
-    eps, eps_root = (x.segments[:, 2:].min() if callable(x) else x for x in (eps, eps_root))
-    if np.any(np.maximum(eps, eps_root) < np.finfo(np.float32).tiny):
-        raise ValueError(
-            f"eps={eps} and eps_root={eps_root} are both zero in float32, so a gradient of "
-            "zero would give NaN. Make one of them positive, such as eps=1e-8."
-        )
+def check_together(rule: type[Rule], values: Mapping[str, Any]) -> None:
+    """Runs the rule's own check, if all that it looks at is known."""
+    own = {name: values[name] for name in rule.checked}
+    if own and not any(is_function(x) or is_traced(x) for x in own.values()):
+        rule.check({n: x.segments[:, 2:].min() if callable(x) else x for n, x in own.items()})
 
 
-def record(value: Any, *, pinned: bool = False, inherited: Any = False) -> Any:
-    """The record of a number or a `Schedule`."""
-    xp: Any = jnp if is_traced((value, inherited)) else np
-    remainder = 0.0
-    if not isinstance(value, Schedule):
-        if not is_traced(value):
-            value = float(value) if float(value) != math.inf else _LARGEST
-        rounded = xp.asarray(value, np.float32)
-        remainder = value - rounded.astype(jnp.result_type(value) if is_traced(value) else float)
-        # Not `schedules.constant`, which would refuse what a function returns in mid-run.
-        is_value = schedules.constant(1.0).segments > 0
-        value = Schedule(xp.where(is_value, rounded, np.float32(0)))
-    flags = xp.array([xp.asarray(x, np.float32) for x in (pinned, inherited, remainder, 0)])
-    return xp.concatenate([value.segments, flags[None]])
+def at_step(value: Value, count: Array) -> Any:
+    return value(count) if callable(value) else value
 
 
-def refresh(stored: Array, value: Value, count: Array) -> Array:
-    """`stored`, brought up to date with the constructor's argument."""
-    if not is_live(value):
-        return stored
-    flags = stored[-1]
-    current = record(at_step(value, count), inherited=flags[_INHERITED])
-    return jnp.where(flags[_PINNED] > 0, stored, current)
-
-
-def replace(stored: Array, value: Value, *, inherited: bool) -> Array:
-    """`stored`, pinned to `value`. With `inherited`, only if it follows the default."""
-    applies = (stored[..., -1:, _INHERITED, None] > 0) | (not inherited)
-    return jnp.where(applies, record(value, pinned=True, inherited=inherited), stored)
-
-
-def keep_pinned(old: Array, new: Array) -> Array:
-    """`old` if `set_hyperparams` chose it for its own group, or else `new`."""
-    return jnp.where(old[-1, _PINNED] > old[-1, _INHERITED], old, new)
-
-
-def follow(default: Array, own: Array) -> Array:
-    """`own`, or the default group's record if that is pinned and `own` inherits it."""
-    applies = (default[-1, _PINNED] > 0) & (own[-1, _INHERITED] > 0)
-    return jnp.where(applies, default.at[-1, _INHERITED].set(1), own)
-
-
-def evaluate(records: Sequence[Array], count: Array) -> tuple[Array, Array]:
-    """The values at step `count` and their remainders, with a last axis over `records`."""
-    stacked = jnp.stack(records, axis=-3)
-    return Schedule(stacked[..., :-1, :])(count[..., None]), stacked[..., -1, _REMAINDER]
+def two_floats(value: Any) -> tuple[Any, Any]:
+    """A number as a float32, and what that drops. Without it, `1 - 0.999` is off by 1e-5."""
+    if is_traced(value):
+        value = jnp.minimum(value.astype(jnp.result_type(value, jnp.float32)), LARGEST)
+        rounded = value.astype(jnp.float32)
+        return rounded, (value - rounded).astype(jnp.float32)
+    value = LARGEST if float(value) == math.inf else float(value)
+    return np.float32(value), np.float32(value - float(np.float32(value)))

@@ -1,106 +1,146 @@
 """A fresh state for given options and parameters."""
 
-from typing import Any
+import dataclasses
+import weakref
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 
-from optax_fused._formats.float32 import Float32
-from optax_fused._rule.rounding import RESIDUAL
-from optax_fused._state import hyperparams, paths, placement
-from optax_fused._state.checks import is_traced
-from optax_fused._state.options import DEFAULT, Group, Options
-from optax_fused._state.paths import Path
-from optax_fused._state.state import VERSION, AdamState, vector_length
-
-_FLOAT32 = np.dtype(np.float32)
-
-
-def is_trainable(leaf: Any) -> bool:
-    if hasattr(leaf, "dtype"):
-        return bool(jnp.issubdtype(leaf.dtype, jnp.inexact))
-    return isinstance(leaf, float | complex)
-
-
-def is_narrow(dtype: np.dtype) -> bool:
-    return dtype.itemsize < _FLOAT32.itemsize
-
-
-def _field_names(group: Group) -> list[str]:
-    return [*group.format.fields(_FLOAT32), *[RESIDUAL] * (group.param_rounding == "compensated")]
+from optax_fused._common import paths, unstable
+from optax_fused._common.checks import is_traced, is_trainable
+from optax_fused._common.paths import Path
+from optax_fused._pipeline.program import AVERAGE
+from optax_fused._sharding import host, placement
+from optax_fused._sharding import layout as layouts
+from optax_fused._state import hyperparams, scales, settings
+from optax_fused._state.options import Options
+from optax_fused._state.setup import Group, Setup
+from optax_fused._state.state import (
+    AVERAGE_SHARE,
+    CYCLE_WEIGHT,
+    LEAVES,
+    NORMS,
+    Counters,
+    FusedState,
+    PerLeaf,
+    vector_length,
+)
 
 
-def leaf_fields(group: Group, path: Path, dtype: np.dtype) -> dict[str, np.dtype]:
-    """The arrays that a parameter of `dtype` has in this group."""
-    is_complex = jnp.issubdtype(dtype, jnp.complexfloating)
-    if dtype.itemsize < 2:
-        raise TypeError(
-            f"The parameter {paths.show(path)} is {dtype}, too narrow to accumulate updates. "
-            "Keep it in bfloat16 or wider, and cast it where the model uses it."
-        )
-    if is_complex and group.format != Float32(group.format.amsgrad):
-        raise TypeError(
-            f"The parameter {paths.show(path)} is {dtype}, which its moment format cannot "
-            "hold. Put it in a group with moments='float32' and no mu_dtype."
-        )
-    fields = group.format.fields(_FLOAT32 if is_narrow(dtype) else dtype)
-    if is_narrow(dtype) and group.param_rounding == "compensated":
-        fields[RESIDUAL] = np.dtype(np.int16)
-    return fields
+class Placed(NamedTuple):
+    """The static facts about one parameter."""
+
+    group: Group
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    hint: placement.Hint
+    layout: layouts.Layout
 
 
-def _records(group: Group) -> dict[str, Any]:
-    records = {}
-    for name, value in group.hyperparams.items():
-        first = hyperparams.at_step(value, jnp.zeros((), jnp.int32))
-        hyperparams.check(name, first)
-        records[name] = hyperparams.record(first, inherited=name in group.inherited)
-    return records
+@dataclasses.dataclass(frozen=True, eq=False)
+class InitNote:
+    """What `init` leaves in a traced program, for those who cannot see the optimizer."""
+
+    setup: Setup
+    #: The frozen leaves too.
+    leaves: dict[Path, Placed] = dataclasses.field(repr=False)
+    #: Weak, as a program may be cached for longer than the tracers among the options live.
+    options: "weakref.ref[Options]" = dataclasses.field(repr=False)
+
+    @property
+    def trained(self) -> dict[Path, Placed]:
+        return {path: leaf for path, leaf in self.leaves.items() if not leaf.group.frozen}
 
 
-def init(options: Options, params: Any) -> AdamState:
-    leaves = {path: leaf for path, leaf in paths.flatten(params).items() if is_trainable(leaf)}
-    names = options.group_names(params, leaves)
-    hints = placement.hints(options.shardings, params, leaves)
-    if options.mask is not None:
-        paths.spread("mask", options.mask, params, leaves)
-    fields = {
-        path: leaf_fields(options.groups[names[path]], path, jnp.result_type(leaf))
-        for path, leaf in leaves.items()
-    }
+def is_offloaded(setup: Setup, hint: placement.Hint) -> bool:
+    return setup.offload or host.is_asked(hint)
 
-    def zeros(field: str) -> Any:
-        return paths.rebuild(
-            params,
-            lambda path, leaf: (
-                placement.zeros(leaf, fields[path][field], hints[path])
-                if field in fields.get(path, ())
-                else optax.MaskedNode()
-            ),
-        )
 
-    # The fields depend on the options alone: `optax.tree_map_params` finds the trees by
-    # calling `init` on a placeholder.
-    groups = options.groups.values()
-    moments = {
-        field: zeros(field) for field in sorted({f for g in groups for f in _field_names(g)})
-    }
-    length = vector_length(len(leaves))
-    seed = options.seed
-    layout = [f"v{VERSION}", *moments, *sorted(options.groups)]
-    layout += ["clip_norm"] * ("clip_norm" in options.groups[DEFAULT].hyperparams)
-    small = AdamState(
-        count=np.zeros((), np.int32),
-        skipped=np.zeros((), np.int32),
-        grad_norm=np.zeros((), np.float32),
-        seed=seed.astype(jnp.uint32) if is_traced(seed) else np.uint32(int(seed)),
-        clocks=jnp.zeros(length, jnp.int32),
-        scales={n: np.zeros(length, np.float32) for g in groups for n in g.format.scale_names},
-        hyperparams={name: _records(group) for name, group in options.groups.items()},
-        moments={},
-        version={"+".join(layout): np.int32(VERSION)},
+def seed_bits(seed: Any) -> Any:
+    return seed.astype(jnp.int32) if is_traced(seed) else np.uint32(int(seed)).view(np.int32)
+
+
+def _small_arrays(options: Options, groups: dict[Path, Group]) -> FusedState:
+    setup, count = options.setup, jnp.zeros((), jnp.int32)
+    for group in setup.groups:
+        for name, value in options.values[group.name].items():
+            if hyperparams.is_function(value):
+                allowed = hyperparams.range_of(name, type(group.rule))
+                hyperparams.check(name, hyperparams.at_step(value, count), allowed)
+    given = settings.given(options.values, count, count)
+
+    ids = paths.ids(groups)
+    per_leaf = np.zeros((len(PerLeaf._fields), vector_length(len(ids))), np.int32)
+    per_leaf[:2, : len(ids)] = [*ids.values()], [setup.groups.index(groups[path]) for path in ids]
+    is_seed = np.array(Counters._fields) == "seed"
+    extras: dict[str, Any] = {}
+    if setup.stats:
+        extras[NORMS] = np.zeros((3, per_leaf.shape[1]), np.float32)
+    if setup.sum_dtype is not None:
+        extras[CYCLE_WEIGHT] = np.zeros((), np.float32)
+    if setup.average_dtype is not None:
+        extras[AVERAGE_SHARE] = np.zeros((), np.float32)
+    return FusedState(
+        count,
+        jnp.zeros((), jnp.float32),
+        {setup.key: jnp.where(is_seed, seed_bits(options.seed), np.int32(0))},
+        settings.with_given(settings.blank(setup), setup, given.now),
+        jnp.asarray(per_leaf),
+        scales.blank(setup.scale_names, len(ids)),
+        extras,
+        {},
+        (),
     )
-    anchor = next(iter(jax.tree.leaves(moments)), None)
-    return placement.beside(small, anchor)._replace(moments=moments)
+
+
+def init(options: Options, params: Any) -> FusedState:
+    """The state, apart from that of a chain's members."""
+    setup = options.setup
+    arrays = {path: leaf for path, leaf in paths.flatten(params).items() if is_trainable(leaf)}
+    groups = options.groups_of(params, arrays)
+    trained = {path: group for path, group in groups.items() if not group.frozen}
+    hints = placement.hints(options.shardings, params, trained)
+    for name in "mask", "rate_multipliers":
+        if getattr(options, name) is not None:
+            paths.spread(name, getattr(options, name), params, trained)
+    fields = {
+        path: setup.leaf_fields(group, path, jnp.result_type(arrays[path]))
+        for path, group in trained.items()
+    }
+
+    def fresh(field: str, path: Path, leaf: Any) -> Any:
+        if field not in fields.get(path, ()):
+            return optax.MaskedNode()
+        make = placement.copy if field == AVERAGE else placement.zeros
+        array = make(leaf, fields[path][field], hints[path])
+        return host.store(array) if is_offloaded(setup, hints[path]) else array
+
+    moments = {
+        field: paths.rebuild(params, lambda path, leaf, field=field: fresh(field, path, leaf))  # type: ignore[misc]
+        for field in setup.field_names
+    }
+    anchor = next(iter([*jax.tree.leaves(moments), *arrays.values()]), None)
+    state = placement.beside(_small_arrays(options, trained), anchor)._replace(moments=moments)
+    if setup.lists_leaves:
+        state.extras[LEAVES] = jax.tree.map_with_path(
+            lambda keys, _: optax.MaskedNode() if paths.plain(keys) in trained else None,
+            params,
+            is_leaf=paths.is_hole,
+        )
+
+    if is_traced(state.count):
+        leaves = {
+            path: Placed(
+                groups[path],
+                np.shape(leaf),
+                jnp.result_type(leaf),
+                hints.get(path),
+                layouts.find(leaf, hints.get(path), state.count),
+            )
+            for path, leaf in arrays.items()
+        }
+        unstable.leave_note(InitNote(setup, leaves, weakref.ref(options)))
+    return state

@@ -8,100 +8,125 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optax_fused._formats import FORMATS, Format
-from optax_fused._formats.float32 import NARROW_DTYPES, Float32
-from optax_fused._rule import rounding
-from optax_fused._state import hyperparams, paths
-from optax_fused._state.checks import check_choice, check_scalar
-from optax_fused._state.paths import Path
+from optax_fused._backends.routing import IMPLEMENTATIONS
+from optax_fused._common import paths
+from optax_fused._common.checks import check_bool, check_choice, check_scalar
+from optax_fused._common.paths import Path
+from optax_fused._formats import FORMATS, Float32, Format
+from optax_fused._formats.float32 import NARROW_DTYPES
+from optax_fused._pipeline import rounding
+from optax_fused._rules import RULES, Rule
+from optax_fused._rules.base import Identity
+from optax_fused._state import hyperparams
+from optax_fused._state.hyperparams import Value
+from optax_fused._state.setup import DEFAULT, Group, Setup
 
-DEFAULT = "default"
-IMPLEMENTATIONS = ("auto", "pallas", "lax", "pallas_tpu")
-#: Hyperparameters that each group has. `clip_norm` belongs to the default group alone.
-NUMBERS = ("learning_rate", "b1", "b2", "eps", "eps_root", "weight_decay")
-_FLAGS = ("nesterov", "amsgrad", "cautious_weight_decay", "bias_correction")
-_CHOICES = ("moments", "mu_dtype", "param_rounding")
-
-
-@dataclasses.dataclass(frozen=True)
-class Group:
-    hyperparams: dict[str, hyperparams.Value]
-    #: The hyperparameters that follow the default group's.
-    inherited: frozenset[str]
-    format: Format
-    nesterov: bool
-    cautious: bool
-    bias_correction: bool
-    #: `None` is stochastic where `update` is given the parameters.
-    param_rounding: str | None
+#: What a group may override beside its rule's own arguments, if the constructor has it.
+_FOR_EACH_GROUP = (*hyperparams.OF_A_GROUP, "moments", "param_rounding", "cautious_weight_decay")
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Options:
-    groups: dict[str, Group]
+    setup: Setup
+    #: For each group, each hyperparameter as the constructor got it.
+    values: dict[str, dict[str, Value]]
     labels: Any
     mask: Any
-    skip_nonfinite: bool
+    rate_multipliers: Any
     seed: Any
     shardings: Any
-    implementation: str
 
-    def group_names(self, params: Any, wanted: Collection[Path]) -> dict[Path, str]:
+    def groups_of(self, params: Any, wanted: Collection[Path]) -> dict[Path, Group]:
         """The group of each wanted leaf."""
+        groups = {group.name: group for group in self.setup.groups}
         if self.labels is None:
-            return dict.fromkeys(wanted, DEFAULT)
+            return dict.fromkeys(wanted, groups[DEFAULT])
         names = paths.spread("labels", self.labels, params, wanted)
         for path, name in names.items():
-            check_choice(f"group in labels, at {paths.show(path)}", name, self.groups)
-        return names
+            check_choice(f"group in labels, at {paths.show(path)}", name, groups)
+        return {path: groups[name] for path, name in names.items()}
 
 
-def _check_bool(name: str, value: Any) -> None:
-    if not isinstance(value, bool | np.bool_):
-        raise TypeError(f"{name} must be True or False, but is {value!r}.")
+def _dtype(name: str, value: Any, choices: Collection[str]) -> np.dtype:
+    try:
+        dtype = jax.dtypes.canonicalize_dtype(jnp.dtype(value))
+    except TypeError:
+        raise TypeError(f"{name} is {value!r}. Pass one of {', '.join(choices)}.") from None
+    check_choice(name, dtype.name, choices)
+    return dtype
 
 
-def _format(moments: str, mu_dtype: Any, amsgrad: bool) -> Format:
+def _float32_or_bfloat16(name: str, value: Any) -> np.dtype:
+    return _dtype(name, "float32" if value is None else value, ("float32", "bfloat16"))
+
+
+def _format(rule: Rule, moments: str, dtype: Any) -> Format:
     check_choice("moments", moments, FORMATS)
-    if mu_dtype is None:
-        return FORMATS[moments](amsgrad)
+    if not rule.slots:
+        return Float32(())
+    if not FORMATS[moments].variants(rule.slots):
+        fitting = [name for name, format_ in FORMATS.items() if format_.variants(rule.slots)]
+        raise ValueError(
+            f"moments={moments!r} cannot store the state of {rule.name}. "
+            f"Choose from {', '.join(map(repr, fitting))}."
+        )
+    if dtype is None:
+        return FORMATS[moments](rule.slots)
     if moments != Float32.name:
         raise ValueError(
-            f"mu_dtype={mu_dtype!r} conflicts with moments={moments!r}, which fixes how both "
-            "moments are stored. Leave mu_dtype out."
+            f"{rule.dtype_argument}={dtype!r} conflicts with moments={moments!r}, which fixes "
+            f"how the moments are stored. Leave {rule.dtype_argument} out."
         )
-    dtype = jax.dtypes.canonicalize_dtype(jnp.dtype(mu_dtype))
-    check_choice("mu_dtype", dtype.name, (*map(str, NARROW_DTYPES), "float32", "float64"))
-    return Float32(amsgrad, dtype)
+    choices = (*map(str, NARROW_DTYPES), "float32", "float64")
+    return Float32(rule.slots, _dtype(rule.dtype_argument, dtype, choices))
 
 
-def _group(settings: Mapping[str, Any], own: Collection[str]) -> Group:
-    numbers = {name: settings[name] for name in (*NUMBERS, "clip_norm") if name in settings}
-    for name, value in numbers.items():
-        hyperparams.check(name, value)
-    hyperparams.check_denominator(numbers["eps"], numbers["eps_root"])
-    for name in _FLAGS:
-        _check_bool(name, settings.get(name, False))
-    if settings.get("param_rounding") is not None:
-        check_choice("param_rounding", settings["param_rounding"], rounding.MODES)
+def _group(
+    name: str, own: Mapping[str, Any], first: type[Rule], arguments: Mapping[str, Any]
+) -> tuple[Group, dict[str, Value]]:
+    """A group with the overrides `own`, in an optimizer whose constructor is for `first`."""
+    chosen = {key: arguments[key] for key in _FOR_EACH_GROUP if key in arguments}
+    can_choose = "learning_rate" in arguments
+    kind = first
+    if can_choose and "rule" in own:
+        check_choice("rule", own["rule"], RULES)
+        kind = RULES[own["rule"]]
+    # Another rule's `b2` means something else, so a group that changes rule starts afresh.
+    defaults = {**kind.defaults, **kind.flags()}
+    chosen |= {key: arguments.get(key, x) if kind is first else x for key, x in defaults.items()}
+    for option in own:
+        check_choice(
+            f"option in groups[{name!r}]", option, [*chosen, "frozen", *["rule"] * can_choose]
+        )
+    chosen |= own
+
+    rule = kind.from_arguments(chosen)
+    names = [*(key for key in hyperparams.OF_A_GROUP if key in chosen), *rule.hyperparams]
+    values = {key: chosen[key] for key in names}
+    if name == DEFAULT:
+        values |= {k: arguments[k] for k in hyperparams.SHARED if arguments.get(k) is not None}
+    for key, value in values.items():
+        hyperparams.check(key, value, hyperparams.range_of(key, kind))
+    hyperparams.check_together(kind, values)
+    for flag in "cautious_weight_decay", "frozen":
+        check_bool(flag, chosen.get(flag, False))
+    if chosen.get("param_rounding") is not None:
+        check_choice("param_rounding", chosen["param_rounding"], rounding.MODES)
+
+    inherited = {key for key in names if kind is first or key in hyperparams.OF_A_GROUP}
     return Group(
-        hyperparams=numbers,
-        inherited=frozenset(numbers.keys() - own),
-        format=_format(settings["moments"], settings["mu_dtype"], bool(settings["amsgrad"])),
-        nesterov=bool(settings["nesterov"]),
-        cautious=bool(settings.get("cautious_weight_decay")),
-        bias_correction=bool(settings["bias_correction"]),
-        param_rounding=settings.get("param_rounding"),
-    )
+        name=name,
+        rule=rule,
+        format=_format(rule, chosen.get("moments", "float32"), chosen.get(rule.dtype_argument)),
+        hyperparams=tuple(values),
+        inherited=frozenset(() if name == DEFAULT else inherited - own.keys()),
+        cautious=bool(chosen.get("cautious_weight_decay")),
+        param_rounding=chosen.get("param_rounding"),
+        frozen=bool(chosen.get("frozen")),
+    ), values
 
 
-def resolve(arguments: Mapping[str, Any]) -> Options:
-    """Checks all the arguments of `adamw`, `adam` or `scale_by_adam`."""
-    shared = {name: arguments[name] for name in NUMBERS + _FLAGS + _CHOICES if name in arguments}
-    clip = {} if arguments["clip_norm"] is None else {"clip_norm": arguments["clip_norm"]}
-    groups = {DEFAULT: _group(shared | clip, own=shared | clip)}
-
-    named, labels = arguments["groups"] or {}, arguments["labels"]
+def _check_groups(named: Any, labels: Any) -> None:
     if not isinstance(named, Mapping) or not all(
         isinstance(name, str) and isinstance(own, Mapping) for name, own in named.items()
     ):
@@ -111,25 +136,61 @@ def resolve(arguments: Mapping[str, Any]) -> Options:
             f"groups has {list(named)}, but labels is None, so no parameter is in them. "
             "Pass labels: a tree prefix of group names, or a function that returns one."
         )
-    for name, own in named.items():
-        for option in own:
-            check_choice(f"option in groups[{name!r}]", option, shared)
-        extra = clip if name == DEFAULT else {}
+    if "rule" in named.get(DEFAULT, {}):
+        raise ValueError(
+            f"groups[{DEFAULT!r}] has rule={named[DEFAULT]['rule']!r}, but the constructor "
+            "chooses the default group's rule. Call that rule's own constructor."
+        )
+
+
+def _dtype_of_option(arguments: Mapping[str, Any], option: str) -> np.dtype | None:
+    """The dtype in which `accumulate` or `ema` keeps its tree, or `None` if it is off."""
+    name = f"{option}_dtype"
+    dtype = _float32_or_bfloat16(name, arguments.get(name))
+    if arguments.get(option) is not None:
+        return dtype
+    if dtype != jnp.float32:
+        raise ValueError(f"{name} is {dtype}, but {option} is None. Pass {option}= as well.")
+    return None
+
+
+def resolve(rule: type[Rule], arguments: Mapping[str, Any]) -> Options:
+    """Checks all the arguments of a constructor."""
+    arguments, member_dtype = dict(arguments), None
+    if rule is Identity:
+        check_choice("moments of a chain", arguments["moments"], ("float32", "bfloat16"))
+        member_dtype = jnp.dtype(arguments.pop("moments"))
+    named = arguments["groups"] or {}
+    _check_groups(named, arguments["labels"])
+    found = {DEFAULT: _group(DEFAULT, {}, rule, arguments)}
+    for name in sorted(named):
         try:
-            groups[name] = _group({**shared, **own, **extra}, own={**own, **extra})
+            found[name] = _group(name, named[name], rule, arguments)
         except (TypeError, ValueError) as error:
             raise type(error)(f"In groups[{name!r}]: {error}") from None
 
     check_choice("implementation", arguments["implementation"], IMPLEMENTATIONS)
-    _check_bool("skip_nonfinite", arguments["skip_nonfinite"])
+    for flag in "skip_nonfinite", "stats", "offload":
+        check_bool(flag, arguments.get(flag, False))
     wanted = "an integer in [0, 2**32)"
     check_scalar("seed", arguments["seed"], wanted, lambda x: x.is_integer() and 0 <= x < 2**32)
-    return Options(
-        groups=groups,
-        labels=labels,
-        mask=arguments.get("mask"),
+    setup = Setup(
+        groups=tuple(group for group, _ in found.values()),
+        moves="learning_rate_scale" in arguments,
         skip_nonfinite=bool(arguments["skip_nonfinite"]),
+        sum_dtype=_dtype_of_option(arguments, "accumulate"),
+        average_dtype=_dtype_of_option(arguments, "ema"),
+        stats=bool(arguments.get("stats")),
+        offload=bool(arguments["offload"]),
+        implementation=arguments["implementation"],
+        member_dtype=member_dtype,
+    )
+    return Options(
+        setup=setup,
+        values={name: values for name, (_, values) in found.items()},
+        labels=arguments["labels"],
+        mask=arguments.get("mask"),
+        rate_multipliers=arguments.get("rate_multipliers"),
         seed=arguments["seed"],
         shardings=arguments["shardings"],
-        implementation=arguments["implementation"],
     )

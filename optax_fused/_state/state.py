@@ -1,93 +1,168 @@
 """The optimizer state. Its field names are the checkpoint format."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import Array
 
-from optax_fused._state import paths
-from optax_fused._state.paths import Path
+from optax_fused._common import paths
+from optax_fused._common.paths import Path
+from optax_fused._sharding import host
 
-VERSION = 1
+#: The keys of `extras`.
+LEAVES, NORMS = "trained_leaves", "leaf_norms"
+CYCLE_WEIGHT, AVERAGE_SHARE = "cycle_weight", "average_share"
 
 
 class _Fields(NamedTuple):
     count: Array  # type: ignore[assignment]
-    skipped: Array
     grad_norm: Array
-    seed: Array
-    clocks: Array
+    counters: dict[str, Array]
+    settings: dict[str, dict[str, Array]]
+    per_leaf: Array
     scales: dict[str, Array]
-    hyperparams: dict[str, dict[str, Array]]
+    extras: dict[str, Any]
     moments: dict[str, Any]
-    version: dict[str, Array]
+    members: Any
 
 
-class AdamState(_Fields):
-    """The state of `adamw`, `adam` and `scale_by_adam`.
+class FusedState(_Fields):
+    """The state of each of our optimizers. Zeroing it starts the optimizer afresh.
+
+    Read it with `get_stats`, `get_hyperparams`, `get_moments` and `get_ema`.
 
     Attributes:
-      count: Steps taken. Schedules follow it.
-      skipped: Steps skipped by `skip_nonfinite` or `skip=`.
-      grad_norm: The last step's global norm, with `clip_norm` or `skip_nonfinite`.
-      seed: The seed of stochastic rounding.
-      clocks: Steps taken by each leaf, in the tree's order. Bias correction follows them.
-      scales: The formats' scalars, as vectors like `clocks`.
-      hyperparams: For each group, each hyperparameter's schedule.
+      count: Steps taken. Schedules and bias correction follow it.
+      grad_norm: The last step's global norm, if it was measured.
+      counters: A vector of the other counters, under a key that names the state's layout.
+      settings: For each group, its hyperparameters.
+      per_leaf: For each leaf, a number from its path, its group and the steps that it sat out.
+      scales: The formats' scalars, as vectors over the leaves.
+      extras: What `accumulate`, `ema` and `stats` need beside.
       moments: For each stored field, a tree like the parameters. A leaf that does not
         use the field holds `optax.MaskedNode()`.
-      version: The layout's version, under a key that also lists the fields and the groups.
-        Flax ignores spare keys when it restores, but not a missing one.
+      members: For `chain`, the states of its members.
     """
 
     __slots__ = ()
 
-    def __new__(cls, *values: Any, **named: Any) -> "AdamState":
+    def __new__(cls, *values: Any, **named: Any) -> "FusedState":
         state = super().__new__(cls, *values, **named)
         # flax.serialization builds the state by keyword, and would drop spare leaves.
-        if isinstance(named.get("clocks"), np.ndarray):
+        if isinstance(named.get("per_leaf"), np.ndarray):
             stored(state)
         return state
 
 
+class Counters(NamedTuple):
+    """`FusedState.counters`: one int32 vector, as each buffer adds to a call's time."""
+
+    skipped: Array
+    #: The constructor's, for `step` to round with.
+    seed: Array
+    #: Set by `step` for the length of one `update`, whose parameters it will finish itself.
+    caller_rounds: Array
+    #: Of the current cycle of accumulation: its calls, and those that were not dropped.
+    calls: Array
+    kept: Array
+    dropped: Array
+    stepped: Array
+
+    @classmethod
+    def unpack(cls, vector: Array) -> "Counters":
+        return cls(*jnp.unstack(jnp.asarray(vector), axis=-1))
+
+    def pack(self) -> Array:
+        return jnp.stack(jnp.broadcast_arrays(*(jnp.asarray(x, jnp.int32) for x in self)), -1)
+
+
+class PerLeaf(NamedTuple):
+    """The rows of `FusedState.per_leaf`, which is in the order of `paths.ids`."""
+
+    id: Any
+    #: The number of its group, in the order of `Setup.groups`.
+    group: Any
+    #: The steps that it was left out of. Its own clock is `count` less these.
+    sat_out: Any
+    #: The same for the kept micro-batches of the current cycle.
+    missed: Any
+
+
 def is_state(node: Any) -> bool:
-    return isinstance(node, AdamState)
+    return isinstance(node, FusedState)
 
 
-def stored(state: AdamState) -> dict[Path, dict[str, Array]]:
-    """The arrays of each leaf that has moments, in the order of `clocks`."""
-    leaves: dict[Path, dict[str, Array]] = {}
+def counters_of(state: FusedState) -> Counters:
+    (vector,) = state.counters.values()
+    return Counters.unpack(host.fetch(paths.unbox(vector)))
+
+
+def with_counters(state: FusedState, counters: Counters) -> FusedState:
+    packed = {key: counters.pack() for key in state.counters}
+    return state._replace(counters=host.store_like(packed, state.counters))
+
+
+def absences(per_leaf: Array, ids: np.ndarray, count: Array) -> tuple[Array, Array]:
+    """`sat_out` and `missed`. What a tool has merged in from another tree counts as zero."""
+    rows = PerLeaf(*jnp.unstack(per_leaf[:, : len(ids)]))
+    sat_out, missed = (jnp.where(rows.id == ids, x, 0) for x in (rows.sat_out, rows.missed))
+    return jnp.minimum(sat_out, count), missed
+
+
+def stored(state: FusedState) -> dict[Path, dict[str, Array]]:
+    """The arrays of each trained leaf, which may be none."""
+    listed = paths.flatten(state.extras.get(LEAVES))
+    leaves: dict[Path, dict[str, Array]] = {
+        path: {} for path, mark in listed.items() if isinstance(mark, optax.MaskedNode)
+    }
     for field, tree in state.moments.items():
         for path, array in paths.flatten(tree).items():
-            fields = leaves.setdefault(path, {})
             if not paths.is_hole(array):
-                fields[field] = array
-    leaves = {path: fields for path, fields in leaves.items() if fields}
-    if (clocks := unbox(state.clocks).shape[-1]) != vector_length(len(leaves)):
+                leaves.setdefault(path, {})[field] = array
+    if (known := paths.unbox(state.per_leaf).shape[-1]) != vector_length(len(leaves)):
         raise ValueError(
-            f"The state has clocks for {clocks} leaves but moments for {len(leaves)}: it was "
-            "saved for other parameters. Restore it with the parameters it was saved for."
+            f"The state was made for {known} leaves, but has moments for {len(leaves)}. Restore "
+            "it with the parameters that it was saved for, or carry it into the new ones with "
+            "optax_fused.convert_state(..., partial=True)."
         )
     return leaves
 
 
-def with_stored(state: AdamState, changed: Mapping[Path, Mapping[str, Array]]) -> AdamState:
+def with_stored(state: FusedState, changed: Mapping[Path, Mapping[str, Array]]) -> FusedState:
     def tree(field: str) -> Any:
         return paths.rebuild(
-            state.moments[field], lambda path, old: changed[path][field] if path in changed else old
+            state.moments[field], lambda path, old: changed.get(path, {}).get(field, old)
         )
 
     return state._replace(moments={field: tree(field) for field in state.moments})
 
 
+def without_trees(state: FusedState) -> FusedState:
+    """Only the small arrays."""
+    extras = {name: x for name, x in state.extras.items() if name != LEAVES}
+    return state._replace(extras=extras, moments={}, members=())
+
+
+def with_trees(small: FusedState, state: FusedState) -> FusedState:
+    """Undoes `without_trees`."""
+    extras = state.extras | small.extras
+    return small._replace(extras=extras, moments=state.moments, members=state.members)
+
+
+def find_states(tree: Any) -> dict[Path, FusedState]:
+    """Our outermost states in any tree."""
+    found = jax.tree.leaves_with_path(tree, is_leaf=is_state)
+    return {paths.plain(keys): node for keys, node in found if is_state(node)}
+
+
+def map_states(function: Callable[[FusedState], FusedState], tree: Any) -> Any:
+    return jax.tree.map(lambda x: function(x) if is_state(x) else x, tree, is_leaf=is_state)
+
+
 def vector_length(leaves: int) -> int:
-    """Orbax refuses empty arrays, so a state with no leaves still has one clock."""
+    """Orbax refuses empty arrays, so a state with no leaves still has one entry."""
     return max(leaves, 1)
-
-
-def unbox(node: Any) -> Array:
-    """The array itself, where `nnx.Optimizer` has put it in a Variable."""
-    (array,) = jax.tree.leaves(node)
-    return array

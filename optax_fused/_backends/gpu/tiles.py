@@ -1,4 +1,4 @@
-"""What the two Mosaic GPU kernels share: the launch itself, and access to tiles."""
+"""The mechanics of a Mosaic GPU launch: finding a block's tiles, and loading them."""
 
 import contextlib
 import functools
@@ -12,8 +12,8 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from optax_fused._backends.base import wrap
-from optax_fused._backends.gpu_launches import LANES, Launch
+from optax_fused._backends.gpu.launches import LANES, Launch
+from optax_fused._common.indices import wrap
 
 
 class Block(NamedTuple):
@@ -80,12 +80,6 @@ def choose(slot: Array, branch: Callable[[int], Any], count: int) -> Any:
     return lax.switch(slot, [lambda i=i: branch(i) for i in range(count)])
 
 
-def ragged_end(flat: Array) -> Array:
-    """The elements past the last whole tile, padded to one: Mosaic GPU masks nothing."""
-    rest = flat.size % LANES
-    return jnp.pad(flat[flat.size - rest :], (0, LANES - rest))
-
-
 def run(
     body: Callable[[Any, Any, Block], None],
     launch: Launch,
@@ -96,12 +90,12 @@ def run(
     """Calls `body(input_refs, in_place_refs, block)`, and returns the new `in_place`."""
     tree = jax.tree.structure((inputs, in_place))
 
-    def adamw(*refs: Any) -> None:
+    def optimizer_step(*refs: Any) -> None:
         read, written = jax.tree.unflatten(tree, refs)
         body(read, written, _locate(lax.axis_index("block").astype(jnp.uint32), launch))
 
     kernel = plgpu.kernel(
-        adamw,
+        optimizer_step,
         grid=(launch.grid,),
         grid_names=("block",),
         interpret=plgpu.InterpretGPUParams() if interpret else None,

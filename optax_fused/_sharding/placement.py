@@ -10,9 +10,11 @@ import numpy as np
 from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
-from optax_fused._state import paths
-from optax_fused._state.checks import is_traced
-from optax_fused._state.paths import Path
+from optax_fused._common import paths
+from optax_fused._common.checks import is_traced
+from optax_fused._common.indices import explicit_sharding
+from optax_fused._common.paths import Path
+from optax_fused._sharding import host
 
 Hint = NamedSharding | PartitionSpec | None
 #: For each axis of an array, the mesh axes that split it.
@@ -94,11 +96,39 @@ def zeros(param: Any, dtype: np.dtype, hint: Hint) -> Array:
     return jax.lax.with_sharding_constraint(array, auto) if mesh.auto_axes else array
 
 
+def copy(param: Any, dtype: np.dtype, hint: Hint) -> Array:
+    """The parameter in a buffer of its own, sharded as `zeros` would be."""
+    like = zeros(param, dtype, hint)
+    if not is_traced(like):
+        return jax.device_put(jnp.array(param, dtype), like.sharding if like.committed else None)
+    return like + reshard_like(jnp.asarray(param, dtype), like)
+
+
+def reshard_as(x: Array, sharding: NamedSharding | None) -> Array:
+    """Gives `x` a sharding that comes from a type on an Explicit mesh, if there is one."""
+    if sharding is None or jax.typeof(x).sharding == sharding:
+        return x
+    return jax.sharding.reshard(x, sharding)
+
+
+def reshard_like(x: Array, model: Array) -> Array:
+    return reshard_as(x, explicit_sharding(model))
+
+
+def place_like(value: Any, like: Any) -> Array:
+    """`value` with the dtype, the devices and the memory of `like`, in a buffer of its own."""
+    value = jnp.array(host.fetch(value), dtype=jnp.result_type(like))
+    if is_traced((value, like)):
+        value = reshard_like(value, like)
+        return host.store(value) if host.holds(like) else value
+    return jax.device_put(value, like.sharding) if getattr(like, "committed", False) else value
+
+
 def replicated(sharding: Sharding) -> Sharding:
-    """The sharding of a scalar on the same devices."""
+    """The sharding of a scalar in the memory of the same devices."""
     if isinstance(sharding, NamedSharding):
         return NamedSharding(sharding.mesh, PartitionSpec())
-    return sharding
+    return sharding.with_memory_kind("device")
 
 
 def beside(tree: Any, anchor: Any) -> Any:
@@ -108,3 +138,10 @@ def beside(tree: Any, anchor: Any) -> Any:
     if not isinstance(anchor, jax.Array) or is_traced((anchor, tree)) or not anchor.committed:
         return tree
     return jax.device_put(tree, replicated(anchor.sharding))
+
+
+def scalars_beside(tree: Any, anchor: Any) -> Any:
+    """`beside`, for those arrays of a state that its `init` left on no particular device."""
+    return jax.tree.map(
+        lambda x: x if is_traced(x) or getattr(x, "committed", True) else beside(x, anchor), tree
+    )

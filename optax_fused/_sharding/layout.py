@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from optax_fused._backends.base import explicit_sharding, strides_of, wrap
-from optax_fused._state import placement
-from optax_fused._state.placement import Split, parts
+from optax_fused._common.indices import explicit_sharding, strides_of, wrap
+from optax_fused._sharding import placement
+from optax_fused._sharding.placement import Split, parts
 
 
 def axes_of(split: Split) -> tuple[str, ...]:
@@ -30,6 +30,8 @@ class Layout:
     inner: Split | None
     #: The strides of the unsharded leaf.
     strides: tuple[int, ...]
+    #: On an Explicit mesh, the sharding in the type of the leaf's state. Work is done there.
+    typed: NamedSharding | None
 
     @property
     def open_axes(self) -> frozenset[str]:
@@ -70,20 +72,4 @@ def find(array: Any, hint: placement.Hint, count: Array) -> Layout:
         # Under pmap, a scalar is a shard of a vector.
         inner = placement.split(spec, len(shape), open_axes)[: len(shape)]
     whole = [n * parts(mesh, entry) for n, entry in zip(shape, outer, strict=False)]
-    return Layout(mesh, outer, inner, strides_of(whole))
-
-
-def reshard_like(x: Array, model: Array) -> Array:
-    """Gives `x` the sharding that the type of `model` has on an Explicit mesh."""
-    sharding = explicit_sharding(model)
-    if sharding is None or jax.typeof(x).sharding == sharding:
-        return x
-    return jax.sharding.reshard(x, sharding)
-
-
-def reshard_to(x: Array, layout: Layout) -> Array:
-    """Gives `x` the layout's split on the Explicit axes, which `shard_map` insists on."""
-    if not layout.mesh.explicit_axes or layout.inner is None:
-        return x
-    split = placement.split(spec_of(layout.inner), x.ndim, layout.mesh.explicit_axes)
-    return jax.sharding.reshard(x, NamedSharding(layout.mesh, spec_of(split)))
+    return Layout(mesh, outer, inner, strides_of(whole), explicit_sharding(array))

@@ -4,7 +4,8 @@ Flax shows `init` its Variables and `update` bare arrays, and `optax.partition` 
 into the parameters but not into a mask. Paths are the same in all of these.
 """
 
-from collections.abc import Callable, Collection
+import zlib
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import jax
@@ -24,9 +25,33 @@ def plain(keys: jax.tree_util.KeyPath) -> Path:
     if keys and keys[-1] == _VARIABLE:
         keys = keys[:-1]
     return tuple(
-        key.name if hasattr(key, "name") else key.idx if hasattr(key, "idx") else key.key
+        key.key if hasattr(key, "key") else getattr(key, "idx", getattr(key, "name", key))
         for key in keys
     )
+
+
+def canonical(path: Path) -> Path:
+    """The path as a checkpoint keeps it: strings, whatever the containers were."""
+    names = [*map(str, path)]
+    while names and names[-1] == "value":
+        names.pop()
+    return tuple(names)
+
+
+def sort_key(path: Path) -> tuple[Any, ...]:
+    """Orders paths by their names alone, and numbers by value."""
+    return tuple((0, int(name)) if name.isdecimal() else (1, name) for name in canonical(path))
+
+
+def ids(paths: Iterable[Path]) -> dict[Path, int]:
+    """A distinct 31-bit number above 0 for each path, in the order of `sort_key`."""
+    taken: dict[int, Path] = {}
+    for path in sorted(paths, key=sort_key):
+        number = zlib.crc32("/".join(("", *canonical(path))).encode()) >> 1
+        while not number or number in taken:
+            number = (number + 1) % 2**31
+        taken[number] = path
+    return {path: number for number, path in taken.items()}
 
 
 def show(path: Path) -> str:
@@ -35,17 +60,35 @@ def show(path: Path) -> str:
 
 def flatten(tree: Any, is_leaf: Callable[[Any], bool] = is_hole) -> dict[Path, Any]:
     """The leaves and holes by path, in the tree's order."""
-    return {plain(keys): leaf for keys, leaf in jax.tree.leaves_with_path(tree, is_leaf=is_leaf)}
+    found = jax.tree.leaves_with_path(tree, is_leaf=is_leaf)
+    return {plain(keys): unbox(leaf) for keys, leaf in found}
 
 
 def rebuild(tree: Any, leaf_at: Callable[[Path, Any], Any]) -> Any:
     """Maps over the leaves with their paths, and leaves the holes."""
-    return jax.tree.map_with_path(lambda keys, leaf: leaf_at(plain(keys), leaf), tree)
+    return jax.tree.map_with_path(lambda keys, leaf: leaf_at(plain(keys), unbox(leaf)), tree)
+
+
+def fill_holes(tree: Any, leaves: Mapping[Path, Any]) -> Any:
+    """A tree of holes, with these leaves in their places."""
+    return jax.tree.map_with_path(
+        lambda keys, hole: leaves.get(plain(keys), hole), tree, is_leaf=is_hole
+    )
 
 
 def nearest(path: Path, known: Collection[Path]) -> Path | None:
     """The longest of `known` that `path` starts with."""
     return next((path[:n] for n in range(len(path), -1, -1) if path[:n] in known), None)
+
+
+def owner(path: Path, params: Collection[Path]) -> Path | None:
+    """The parameter that a leaf of some state mirrors: the longest that `path` ends with."""
+    return next((path[n:] for n in range(len(path) + 1) if path[n:] in params), None)
+
+
+def unbox(node: Any) -> Any:
+    """The array itself, where Flax has put it in a Variable."""
+    return node.get_value() if hasattr(node, "get_value") else node
 
 
 def spread(name: str, prefix: Any, params: Any, wanted: Collection[Path]) -> dict[Path, Any]:
@@ -66,7 +109,7 @@ def spread(name: str, prefix: Any, params: Any, wanted: Collection[Path]) -> dic
             raise ValueError(f"{name} has the entry {show(path)}, which is no parameter. {remedy}")
     result = {}
     for path in wanted:
-        if (owner := owners.get(path)) is None:
+        if (found := owners.get(path)) is None:
             raise ValueError(f"{name} has no entry for the parameter {show(path)}. {remedy}")
-        result[path] = values[owner]
+        result[path] = values[found]
     return result

@@ -1,0 +1,112 @@
+"""From leaves of any shape to the whole tiles that the GPU kernel takes, and back."""
+
+import functools
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from optax_fused._backends.base import Leaf, Results, Table, Task
+from optax_fused._backends.gpu.kernel import Place, launch_kernel
+from optax_fused._backends.gpu.launches import LANES, Tuning, schedule
+from optax_fused._common.checks import with_standard_promotion
+from optax_fused._pipeline.program import GRAD, UPDATE, Program, combine
+
+#: Memory alone limits most kernels. With this few bytes to load for an element, arithmetic
+#: does too: smaller tiles let more blocks overlap the two, and turns spread a block's setup.
+_FEW_BYTES = 6
+
+
+def _tuning(program: Program, leaf: Leaf) -> Tuning:
+    if not program.writes:
+        return Tuning(tile=2048, most_turns=16, most_leaves=64, most_elements=2**29)
+    if sum(x.dtype.itemsize for x in leaf.values()) <= _FEW_BYTES:
+        return Tuning(tile=512, most_turns=8)
+    # Turns also spread the cost of reducing a block's totals.
+    return Tuning(most_turns=8 if program.totals else 1)
+
+
+def _ragged_end(flat: Array) -> Array:
+    """The elements past the last whole tile, padded to one: Mosaic GPU masks nothing."""
+    rest = flat.size % LANES
+    return jnp.pad(flat[flat.size - rest :], (0, LANES - rest))
+
+
+def _put_end(flat: Array, end: Array) -> Array:
+    rest = flat.size % LANES
+    with jax.enable_x64():
+        return lax.dynamic_update_slice(flat, end[:rest], (np.int64(flat.size - rest),))
+
+
+def _leaf_totals(name: str, parts: Sequence[Array], owners: Sequence[int], leaves: int) -> Array:
+    """Joins the totals of each leaf's spans: wide tiles, narrow tiles and a ragged end."""
+    spans: list[list[int]] = [[] for _ in range(leaves)]
+    for span, owner in enumerate(owners):
+        spans[owner].append(span)
+    # Missing spans point at a zero past the last.
+    columns = np.array([(own + [len(owners)] * 2)[:3] for own in spans], np.int32).T
+    values = jnp.concatenate([*parts, jnp.zeros(1, parts[0].dtype)])
+    return functools.reduce(functools.partial(combine, name), (values[c] for c in columns))
+
+
+@with_standard_promotion
+def run(
+    tasks: Sequence[Task], table: Table, leaves: Sequence[Leaf], *, interpret: bool = False
+) -> Results:
+    rows, sizes = list(range(len(leaves))), [leaf[GRAD].size for leaf in leaves]
+    places, sources, targets = [], [], []
+    for task, leaf in zip(tasks, leaves, strict=True):
+        places.append(Place.of(task, leaf[GRAD].shape))
+        flat = {name: x.reshape(-1) for name, x in leaf.items()}
+        targets.append({name: flat.pop(name) for name in task.program.rewrites})
+        sources.append(flat)
+        if UPDATE in task.program.writes:
+            targets[-1][UPDATE] = lax.empty(flat[GRAD].shape, task.program.update_dtype)
+
+    # A ragged end joins the launches as a small leaf of its own.
+    ends = {}
+    for i, size in enumerate(sizes):
+        if size % LANES:
+            ends[i] = len(rows)
+            rows.append(i)
+            first = size - size % LANES if tasks[i].program.streams else 0
+            places.append(places[i]._replace(first=first))
+            sources.append(jax.tree.map(_ragged_end, sources[i]))
+            # The barrier reads the end before a launch writes the rest, or XLA would copy.
+            end = jax.tree.map(_ragged_end, targets[i])
+            targets[i], end = lax.optimization_barrier((targets[i], end))
+            targets.append(end)
+
+    work = [
+        (
+            (tasks[i].program, tuple((name, x.dtype) for name, x in sorted(leaves[i].items()))),
+            source[GRAD].size,
+            _tuning(tasks[i].program, leaves[i]),
+        )
+        for i, source in zip(rows, sources, strict=True)
+    ]
+    parts, owners = [], []
+    for launch, members in schedule(work):
+        written, totals = launch_kernel(
+            tasks[rows[members[0]]].program,
+            launch,
+            tuple(places[i] for i in members),
+            interpret,
+            table,
+            np.array([rows[i] for i in members], np.int32),
+            [sources[i] for i in members],
+            [targets[i] for i in members],
+        )
+        for i, target in zip(members, written, strict=True):
+            targets[i] = target
+        parts.append(totals)
+        owners += [rows[i] for i in members]
+
+    for i, end_row in ends.items():
+        targets[i] = jax.tree.map(_put_end, targets[i], targets[end_row])
+    return [
+        {name: x.reshape(leaf[GRAD].shape) for name, x in target.items()}
+        for leaf, target in zip(leaves, targets, strict=False)
+    ], {n: _leaf_totals(n, [part[n] for part in parts], owners, len(leaves)) for n in parts[0]}

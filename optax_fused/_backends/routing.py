@@ -1,0 +1,136 @@
+"""Which backend takes which leaf, and why. Every such choice is made here."""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from optax_fused._backends.gpu.launches import LANES
+from optax_fused._common import paths
+from optax_fused._common.paths import Path
+from optax_fused._common.unstable import Target
+from optax_fused._pipeline.program import Program
+from optax_fused._sharding.layout import Layout
+
+IMPLEMENTATIONS = ("auto", "pallas", "lax", "pallas_tpu")
+HAS_GPU_KERNEL = jax.__version_info__ >= (0, 11, 2)
+
+_KERNEL_DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
+#: From this size on, a launch's fixed cost is a small part of a leaf's time.
+_LARGE = 3 * 2**20
+_SMALL = 2**20
+_OLD_JAX = f"the GPU kernel needs jax 0.11.2 or newer, and this is {jax.__version__}"
+
+
+class Device(NamedTuple):
+    platform: str
+    kind: str
+    #: An NVIDIA GPU's compute capability, or else 0.
+    capability: float
+
+
+def local_device() -> Device:
+    device = jax.local_devices()[0]
+    # Other makers' GPUs have a name here, such as "gfx942".
+    capability = str(getattr(device, "compute_capability", ""))
+    number = float(capability) if capability[:1].isdigit() else 0.0
+    return Device(device.platform, device.device_kind, number)
+
+
+def _untuned() -> str:
+    """Why `auto` uses no kernel on this machine, if it does not."""
+    device = local_device()
+    if device.platform == "tpu":
+        return "the TPU kernel has not been timed on hardware"
+    if device.capability != 9.0:
+        return f"the kernel is for Hopper GPUs, and this is {device.kind}"
+    return "" if HAS_GPU_KERNEL else _OLD_JAX
+
+
+def reason_for_lax(
+    implementation: str,
+    path: Path,
+    shape: tuple[int, ...],
+    grad_dtype: np.dtype,
+    program: Program,
+    layout: Layout,
+    *,
+    gradient_is_fused: bool = False,
+) -> str:
+    """Why lax runs the program on a leaf of `shape`, or `""` if a kernel does.
+
+    Args:
+      implementation: What the user asked for.
+      path: The leaf, for errors.
+      shape: Its shape.
+      grad_dtype: The dtype of its gradient.
+      program: The pass over it.
+      layout: How it is sharded.
+      gradient_is_fused: Whether element-wise code makes the gradient just before the pass.
+    """
+    if implementation == "lax":
+        return "as requested"
+    size = math.prod(layout.shard_shape(shape))
+    if not size:
+        return "the leaf is empty"
+
+    obstacle = ""
+    if program.dtype != jnp.float32 or grad_dtype not in _KERNEL_DTYPES:
+        odd = grad_dtype if program.dtype == jnp.float32 else program.dtype
+        obstacle = f"the kernels do not take {odd}"
+    elif layout.inner is None:
+        obstacle = "an Auto mesh hides the layout; pass shardings="
+    if implementation != "auto":
+        if obstacle:
+            raise ValueError(
+                f"implementation={implementation!r} cannot update {paths.show(path)}: "
+                f"{obstacle}. With implementation='auto', such leaves go through lax."
+            )
+        return ""
+
+    if reason := obstacle or _untuned():
+        return reason
+    if gradient_is_fused:
+        return "XLA fuses it with the members of the chain"
+    if size >= _LARGE and grad_dtype == jnp.float32:
+        return "large float32 gradient: XLA is as fast, and fuses what produces it"
+    if size < _LARGE and size % LANES:
+        return f"small, and no multiple of {LANES}: padding would cost launches"
+    # Behind `update`, a kernel writes updates for `apply_updates` to read again, where
+    # lax fuses with it. That is worth it only to spare XLA a long program on a small leaf.
+    if program.update_dtype is not None and not (program.streams and size <= _SMALL):
+        return "XLA fuses it with apply_updates"
+    return ""
+
+
+def kernel_for(implementation: str, target: Target) -> str | None:
+    """The kernel, `"cuda"` or `"tpu"`, for a program that is being lowered. `None` is lax.
+
+    A program can turn out to be for other devices than those that tracing saw.
+    """
+    device = local_device()
+    if target.platform is None or (implementation, target.platform) == ("pallas_tpu", "cuda"):
+        obstacle = "there is no such kernel for the platform that the arrays are on"
+    elif target.platform == "cuda" and not HAS_GPU_KERNEL:
+        obstacle = _OLD_JAX
+    elif target.platform == "cuda" and device.platform == "gpu" and device.capability < 9.0:
+        obstacle = f"the GPU kernel needs an NVIDIA Hopper or later, and this is {device.kind}"
+    elif target.partitioned:
+        obstacle = "the program spans several devices, and needs shardings="
+    else:
+        return target.platform if implementation != "auto" or target.platform == "cuda" else None
+    if implementation == "auto":
+        return None
+    raise ValueError(
+        f"implementation={implementation!r} cannot run: {obstacle}. "
+        "With implementation='auto', lax takes over."
+    )
+
+
+def interpreted_kernel(implementation: str) -> str | None:
+    """The kernel to interpret, if one is asked for on a machine that has only CPUs."""
+    if implementation == "auto" or local_device().platform != "cpu":
+        return None
+    return "cuda" if HAS_GPU_KERNEL and implementation == "pallas" else "tpu"

@@ -1,0 +1,74 @@
+"""The passes over the leaves that make up a step: each one's program, and its backend."""
+
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+
+from optax_fused._backends import routing
+from optax_fused._common.checks import is_narrow
+from optax_fused._engine.dispatch import Work
+from optax_fused._engine.plan import LeafPlan
+from optax_fused._pipeline.gradients import Accumulate, GradientStats
+from optax_fused._pipeline.program import Program
+from optax_fused._pipeline.step import Finish, Step
+from optax_fused._state.setup import Setup
+
+
+def gradient_stats(setup: Setup, leaves: Sequence[LeafPlan]) -> tuple[bool, bool]:
+    """Whether a step first reads the gradients for their norm, and for their peaks."""
+    norm = setup.skip_nonfinite or setup.clips or setup.stats
+    return norm, any(leaf.group.format.needs_peak for leaf in leaves)
+
+
+def stats_program(setup: Setup, leaf: LeafPlan, real: jnp.dtype, norm: bool, peak: bool) -> Program:
+    """Every leaf is measured in `real`, so that their totals add up."""
+    return GradientStats(jnp.promote_types(leaf.dtype, real), norm, peak, not setup.skip_nonfinite)
+
+
+def accumulate_program(setup: Setup, leaf: LeafPlan) -> Program:
+    return Accumulate(leaf.dtype, setup.sum_dtype == jnp.bfloat16)
+
+
+def rounding_of(setup: Setup, leaf: LeafPlan) -> str | None:
+    # A bare direction does not land on a parameter.
+    if not setup.moves or leaf.param_dtype is None or not is_narrow(leaf.param_dtype):
+        return None
+    return leaf.group.param_rounding or "stochastic"
+
+
+def update_dtype(leaf: LeafPlan) -> jnp.dtype:
+    """Updates have the gradients' dtype where they can: `optax.apply_if_finite` relies on it."""
+    is_same = leaf.param_dtype is None or leaf.param_dtype == leaf.grad_dtype
+    return leaf.grad_dtype if is_same else leaf.dtype
+
+
+def step_program(setup: Setup, leaf: LeafPlan, in_place: bool) -> Step:
+    finish = Finish(
+        param_dtype=leaf.grad_dtype if leaf.param_dtype is None else leaf.param_dtype,
+        update_dtype=update_dtype(leaf),
+        in_place=in_place,
+        rounding=rounding_of(setup, leaf),
+        decays="weight_decay" in leaf.group.hyperparams,
+        cautious=leaf.group.cautious,
+        average_dtype=setup.average_dtype,
+        norms=setup.stats,
+    )
+    return Step(leaf.dtype, leaf.group.rule, leaf.group.format, finish)
+
+
+def reason_for_lax(setup: Setup, leaf: LeafPlan, program: Program) -> str:
+    return routing.reason_for_lax(
+        setup.implementation,
+        leaf.path,
+        leaf.shape,
+        leaf.grad_dtype,
+        program,
+        leaf.layout,
+        gradient_is_fused=setup.member_dtype is not None and isinstance(program, Step),
+    )
+
+
+def work(setup: Setup, leaf: LeafPlan, program: Program) -> Work:
+    # A float32 leaf beside a float64 one is measured in float64, which only lax can do.
+    by_lax = program.dtype != leaf.dtype or reason_for_lax(setup, leaf, program)
+    return Work(program, leaf.layout, None if by_lax else setup.implementation)

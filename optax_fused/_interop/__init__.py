@@ -1,0 +1,1 @@
+"""Working with what surrounds us: the chains and wrappers of Optax, and saved states."""

@@ -1,0 +1,75 @@
+"""The gradient before a rule sees it: measured, accumulated, unscaled and clipped."""
+
+import dataclasses
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from optax_fused._formats.base import Arrays
+from optax_fused._formats.minifloat import round_stochastically
+from optax_fused._pipeline.program import GRAD, GRAD_SUM, PEAK, Program
+
+
+def shrink(dtype: np.dtype) -> float:
+    """A factor after which no sum of squares of finite values overflows `dtype`."""
+    return 2.0 ** -(int(jnp.finfo(dtype).maxexp) * 7 // 10)
+
+
+def read_gradient(row: Arrays, arrays: Arrays, dtype: np.dtype) -> Array:
+    """The gradient, joined with the sum of earlier micro-batches, times the row's factors."""
+
+    def share(name: str) -> Array:
+        # What has no weight may be a NaN: a dropped micro-batch, or the last step's sum.
+        weight = row[f"{name}_share"]
+        return jnp.where(weight != 0, arrays[name].astype(dtype) * weight, 0)
+
+    g = share(GRAD) + share(GRAD_SUM) if GRAD_SUM in arrays else arrays[GRAD].astype(dtype)
+    for factor in ("grad_shrink", "grad_factor"):
+        if factor in row:
+            g *= row[factor]
+    return g
+
+
+@dataclasses.dataclass(frozen=True)
+class GradientStats(Program):
+    """Reads the gradient for its norm, which also tells of a NaN, and for its peak."""
+
+    norm: bool
+    peak: bool
+    #: Counts NaN and infinity as zero, so that they harm no other element.
+    finite_only: bool
+
+    @property
+    def totals(self) -> tuple[str, ...]:
+        return ("squares", "shrunk_squares") * self.norm + (PEAK,) * self.peak
+
+    def compute(self, row: Arrays, noise: Arrays, arrays: Arrays, smooth: bool) -> Arrays:
+        size = jnp.abs(read_gradient(row, arrays, self.dtype))
+        if self.finite_only:
+            size = lax.select(size < np.inf, size, jnp.zeros_like(size))
+        # The select stops XLA from squaring the constant first, which would give zero.
+        # A maximum would too, but XLA's CPU code drops a NaN in one.
+        shrunk = lax.select(size > 0, size * shrink(self.dtype), size)
+        return {"squares": size * size, "shrunk_squares": shrunk * shrunk, PEAK: size}
+
+
+@dataclasses.dataclass(frozen=True)
+class Accumulate(Program):
+    """Adds a micro-batch to the sum."""
+
+    stochastic: bool
+
+    @property
+    def rewrites(self) -> tuple[str, ...]:
+        return (GRAD_SUM,)
+
+    @property
+    def streams(self) -> tuple[str, ...]:
+        return (GRAD_SUM,) * self.stochastic
+
+    def compute(self, row: Arrays, noise: Arrays, arrays: Arrays, smooth: bool) -> Arrays:
+        total = read_gradient(row, arrays, self.dtype)
+        if noise:
+            total = round_stochastically(total, jnp.bfloat16, noise[GRAD_SUM])
+        return {GRAD_SUM: total}

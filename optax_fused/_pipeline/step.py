@@ -1,0 +1,173 @@
+"""The step of one element, for every rule: decode, direction, decay, rate, round, average."""
+
+import dataclasses
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from optax_fused._formats.base import Arrays, Format
+from optax_fused._formats.minifloat import round_stochastically, round_to_nearest
+from optax_fused._pipeline import noise as noises
+from optax_fused._pipeline import rounding
+from optax_fused._pipeline.gradients import read_gradient
+from optax_fused._pipeline.program import ACTIVE, AVERAGE, PARAM, RESIDUAL, UPDATE, Program
+from optax_fused._rules.base import Rule
+
+#: A column that is huge where the caller will round the parameters, and 0 where we do.
+CALLER_ROUNDS = "caller_rounds"
+
+
+@dataclasses.dataclass(frozen=True)
+class Finish:
+    """What turns a direction into an update, or into a new parameter."""
+
+    param_dtype: np.dtype
+    update_dtype: np.dtype
+    #: Whether the output is the new parameter, or the update that leads to it.
+    in_place: bool
+    #: One of `rounding.MODES`, or `None` where there is no 16-bit parameter to round.
+    rounding: str | None = None
+    decays: bool = False
+    cautious: bool = False
+    average_dtype: np.dtype | None = None
+    #: Whether to total the squares of the update and of the new parameter.
+    norms: bool = False
+
+
+def _same_sign(a: Array, b: Array) -> Array:
+    if jnp.iscomplexobj(a):
+        return (a.conj() * b).real > 0
+    # Not the product, which can underflow.
+    return (jnp.minimum(a, b) > 0) | (jnp.maximum(a, b) < 0)
+
+
+def _finite(param: Array, dtype: np.dtype) -> Array:
+    """An infinite parameter stays so if what is added to it is computed from a finite one."""
+    largest = float(jnp.finfo(dtype).max)
+    return param if jnp.iscomplexobj(param) else jnp.clip(param, -largest, largest)
+
+
+def _add(finish: Finish, param: Array, update: Array, smooth: bool) -> Array:
+    """`optax.apply_updates` for one leaf, so that both interfaces give the same bits."""
+    # XLA may skip a cast whose result is widened again, which a residual would notice.
+    if param.dtype != finish.param_dtype or (finish.rounding == "compensated" and not smooth):
+        if finish.update_dtype == finish.param_dtype:
+            update = round_to_nearest(update, finish.update_dtype)
+        return round_to_nearest(param.astype(update.dtype) + update, finish.param_dtype)
+    total = param.astype(finish.update_dtype) + update.astype(finish.update_dtype)
+    return total.astype(param.dtype)
+
+
+def _square(x: Array) -> Array:
+    return (x * x.conj()).real
+
+
+@dataclasses.dataclass(frozen=True)
+class Step(Program):
+    rule: Rule
+    format: Format
+    #: With `None`, the output is the rule's bare direction.
+    finish: Finish | None
+
+    @property
+    def rewrites(self) -> tuple[str, ...]:
+        names = tuple(self.format.fields(self.dtype))
+        if finish := self.finish:
+            names += (PARAM,) * finish.in_place
+            names += (RESIDUAL,) * (finish.rounding == "compensated")
+            names += (AVERAGE,) * (finish.average_dtype is not None)
+        return names
+
+    @property
+    def update_dtype(self) -> np.dtype | None:
+        if self.finish is None:
+            return self.dtype
+        return None if self.finish.in_place else self.finish.update_dtype
+
+    @property
+    def totals(self) -> tuple[str, ...]:
+        return ("update_squares", "param_squares") * bool(self.finish and self.finish.norms)
+
+    @property
+    def streams(self) -> tuple[str, ...]:
+        names = self.format.streams
+        if finish := self.finish:
+            names += (noises.PARAM,) * (finish.rounding == "stochastic")
+            names += (AVERAGE,) * (finish.average_dtype == jnp.bfloat16)
+        return names
+
+    def compute(self, row: Arrays, noise: Arrays, arrays: Arrays, smooth: bool) -> Arrays:
+        g, square = self.format.clamp_gradient(read_gradient(row, arrays, self.dtype))
+        if smooth:
+            row = self.rule.smooth_scalars(row)
+        direction, slots = self.rule.direction(row, g, square, self.format.decode(arrays, row))
+        if smooth and not self.format.differentiable:
+            stored = {n: lax.stop_gradient(arrays[n]) for n in self.format.fields(self.dtype)}
+        else:
+            stored = self.format.encode(slots, row, noise)
+        if self.finish is None:
+            return stored | {UPDATE: direction}
+        if PARAM not in arrays:
+            return stored | {UPDATE: row["step_size"] * direction}
+        return stored | self._move(self.finish, row, noise, arrays, direction, smooth)
+
+    def _move(
+        self,
+        finish: Finish,
+        row: Arrays,
+        noise: Arrays,
+        arrays: Arrays,
+        direction: Array,
+        smooth: bool,
+    ) -> dict[str, Array]:
+        """All that involves the parameter."""
+        dtype, old = finish.param_dtype, arrays[PARAM].astype(self.dtype)
+        p = master = _finite(old, dtype)
+        if finish.rounding == "compensated":
+            master = rounding.with_residual(p, arrays[RESIDUAL], dtype)
+        if finish.decays:
+            decay = row["weight_decay"] * master
+            if finish.cautious:
+                decay = lax.select(_same_sign(direction, master), decay, jnp.zeros_like(decay))
+            direction += decay
+        exact = move = update = row["step_size"] * direction
+
+        target = master + exact
+        if finish.rounding in ("stochastic", "compensated") and not smooth:
+            if finish.rounding == "stochastic":
+                near, rounded = target, round_stochastically(target, dtype, noise[noises.PARAM])
+            else:
+                rounded = round_to_nearest(target, dtype)
+                near = jnp.minimum(jnp.abs(rounded), jnp.abs(p + exact))
+            move = update = rounded - p
+            if not finish.in_place:
+                # Of the updates that land there, the nearest to the exact one. If something
+                # scales it afterwards, that comes to Optax's rounding to nearest.
+                room = rounding.leeway(near, move, dtype, finish.update_dtype)
+                room = jnp.maximum(room, row[CALLER_ROUNDS])
+                update += jnp.clip(p + exact - rounded, -room, room)
+        found = {UPDATE: update, PARAM: _add(finish, arrays[PARAM], move, smooth)}
+
+        new = found[PARAM].astype(self.dtype)
+        if finish.rounding == "compensated":
+            kept = residual = arrays[RESIDUAL].astype(jnp.int32)
+            if not smooth:
+                residual = rounding.residual_of(_finite(new, dtype), target, dtype)
+            if not finish.in_place:
+                residual = jnp.where(row[CALLER_ROUNDS] > 0, kept, residual)
+            found[RESIDUAL] = residual
+        if finish.average_dtype is not None:
+            average = jnp.where(row["average_starts"] > 0, old, arrays[AVERAGE].astype(self.dtype))
+            average = (1 - row["average_share"]) * average + row["average_share"] * new
+            if AVERAGE in noise:
+                average = round_stochastically(average, jnp.bfloat16, noise[AVERAGE])
+            found[AVERAGE] = average
+        if finish.norms:
+            if ACTIVE in row:
+                exact, new = (
+                    jnp.where(row[ACTIVE] > 0, exact, 0),
+                    jnp.where(row[ACTIVE] > 0, new, old),
+                )
+            found |= {"update_squares": _square(exact), "param_squares": _square(new)}
+        return found
