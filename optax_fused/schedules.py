@@ -53,7 +53,11 @@ class Schedule(NamedTuple):
 
     @with_standard_promotion
     def __call__(self, count: ArrayLike) -> Array:
-        # Evaluates every segment and keeps one, which makes a single short kernel.
+        return jnp.sum(self.shares(count), -1)
+
+    def shares(self, count: ArrayLike) -> Array:
+        """For each segment, its value at `count` if that is within it, and else 0."""
+        # Evaluating every segment makes a single short kernel.
         step = jnp.maximum(jnp.asarray(count, jnp.float32), 0)[..., None]
         start, kind, first, last = jnp.unstack(self.segments, axis=-1)
         end = jnp.concatenate([start[..., 1:], jnp.full_like(start[..., :1], LARGEST)], -1)
@@ -72,7 +76,7 @@ class Schedule(NamedTuple):
         )
         value = jnp.where(is_power, first * power, left * first + done * last)
         value = jnp.where(kind == KINDS.index("constant"), last, value)
-        return jnp.sum(value, -1, where=(start <= step) & (step < end))
+        return jnp.where((start <= step) & (step < end), value, 0)
 
 
 def _check_steps(name: str, steps: ArrayLike) -> None:

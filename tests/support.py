@@ -24,6 +24,20 @@ ON_CPU = jax.default_backend() == "cpu"
 KERNELS = ["pallas", "pallas_tpu"] if ON_CPU and HAS_GPU_KERNEL else ["pallas"]
 SHAPES = {"bias": (5,), "kernel": (16, 24)}
 
+#: Each of our optimizers, and its namesake in Optax, from a rate and any keywords.
+OPTIMIZERS = {
+    "adamw": (functools.partial(of.adamw, b2=0.9), functools.partial(optax.adamw, b2=0.9)),
+    "lion": (of.lion, optax.lion),
+    "sgd": (functools.partial(of.sgd, momentum=0.9), functools.partial(optax.sgd, momentum=0.9)),
+    "chain": (
+        lambda rate, **options: of.chain(optax.adabelief(rate, b2=0.9), **options),
+        functools.partial(optax.adabelief, b2=0.9),
+    ),
+}
+#: Each optimizer in its smallest format.
+SMALLEST = {"adamw": "packed16", "lion": "float8", "sgd": "float8", "chain": "bfloat16"}
+
+each_optimizer = pytest.mark.parametrize("name", OPTIMIZERS)
 each_format = pytest.mark.parametrize("moments", FORMATS)
 each_narrow_format = pytest.mark.parametrize("moments", [f for f in FORMATS if f != "float32"])
 each_kernel = pytest.mark.parametrize("kernel", KERNELS)
@@ -31,6 +45,14 @@ each_interface = pytest.mark.parametrize("interface", ["step", "update"])
 each_backend = pytest.mark.parametrize(
     "implementation", ["lax", pytest.param("pallas", marks=pytest.mark.kernel)]
 )
+
+
+def ours(name, rate=0.1, **options):
+    return OPTIMIZERS[name][0](rate, **options)
+
+
+def theirs(name, rate=0.1):
+    return OPTIMIZERS[name][1](rate)
 
 
 def draw(seed, shapes=SHAPES, dtype=jnp.float32, scale=1.0):

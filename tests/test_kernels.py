@@ -1,6 +1,8 @@
 """The kernels agree with lax, and lower for hardware that is not here."""
 
+import base64
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -8,10 +10,12 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from jax.interpreters import mlir
 from support import (
     FORMATS,
     HAS_GPU_KERNEL,
     ON_CPU,
+    SMALLEST,
     assert_only_skipped,
     assert_same_bits,
     assert_same_step,
@@ -21,6 +25,7 @@ from support import (
     each_interface,
     each_kernel,
     gradients,
+    ours,
     stepper,
     train,
 )
@@ -28,6 +33,7 @@ from support import (
 import optax_fused as of
 from examples.benchmarks import gpt
 from examples.benchmarks.trees import TREES
+from optax_fused._backends import routing
 from optax_fused._backends.gpu import launches
 
 pytestmark = pytest.mark.kernel
@@ -43,9 +49,9 @@ EVERYTHING = {
 PLATFORMS = ["tpu", "cuda"] if HAS_GPU_KERNEL else ["tpu"]
 
 
-def compare(kernel, params, options, interface="step", **extra):
+def compare(kernel, params, options, interface="step", name="adamw", **extra):
     """Takes one step through the kernel and one through lax, from a state in mid-run."""
-    reference, tx = (of.adamw(0.1, **options, implementation=i) for i in ("lax", kernel))
+    reference, tx = (ours(name, **options, implementation=i) for i in ("lax", kernel))
     step, grads = stepper(reference, interface), gradients(params)
     state = reference.init(params)
     for one in grads[:2]:
@@ -93,6 +99,29 @@ def test_leaves_of_one_launch_read_their_own_rows(kernel, interface):
     }
     active = {"a": True, "b": True, "c": False, "d": True}
     compare(kernel, params, options, interface, active=active, grad_scale=4.0)
+
+
+#: The options of a training loop, which every optimizer has.
+LOOP = {"clip_norm": 1.0, "skip_nonfinite": True, "ema": 0.5, "stats": True}
+NARROW_LOOP = LOOP | {"ema_dtype": jnp.bfloat16, "accumulate_dtype": jnp.bfloat16}
+
+
+@each_kernel
+@pytest.mark.parametrize(
+    "name, dtype, interface, options",
+    [
+        # The third call steps, or it only adds.
+        ("adamw", jnp.bfloat16, "step", NARROW_LOOP | {"accumulate": 3}),
+        ("lion", jnp.bfloat16, "step", NARROW_LOOP | {"accumulate": 2}),
+        ("sgd", jnp.float32, "update", LOOP | {"accumulate": 3}),
+        ("lion", jnp.float16, "update", {"cautious_weight_decay": True}),
+        ("chain", jnp.bfloat16, "step", LOOP),
+    ],
+)
+def test_every_rule_and_the_options_of_a_loop(kernel, name, dtype, interface, options):
+    shapes = {"a": (2, 128), "ragged": (131,)} | ({} if ON_CPU else {"large": (3001, 2051)})
+    options = options | {"moments": SMALLEST[name]}
+    compare(kernel, draw(0, shapes, dtype), options, interface, name, batch_weight=3.0)
 
 
 @each_kernel
@@ -162,6 +191,79 @@ def test_lowers(moments, platform, interface, dtype, options):
     tx = of.adamw(0.1, moments=moments, **options, implementation="pallas")
     params = [jax.ShapeDtypeStruct((50257, 768), dtype), jax.ShapeDtypeStruct((), jnp.float32)]
     assert kernel_calls(lowered_text(tx, params, platform, interface)) >= 2
+
+
+@pytest.mark.parametrize("platform", PLATFORMS)
+@pytest.mark.parametrize("name", ["lion", "sgd", "chain"])
+def test_every_rule_lowers_with_the_options_of_a_loop(platform, name):
+    tx = ours(name, moments=SMALLEST[name], **NARROW_LOOP, accumulate=4, implementation="pallas")
+    assert kernel_calls(lowered_text(tx, [jax.ShapeDtypeStruct((999, 768), "bfloat16")], platform))
+
+
+@pytest.mark.parametrize("chip", ["TPU v4", "TPU v5 lite", "TPU v5p", "TPU v6 lite", "TPU7x", None])
+def test_the_tpu_kernel_has_no_float16_and_no_vectors(chip):
+    """No TPU loads float16, and a vector's blocks need to know the chip."""
+    tx = of.adamw(0.1, moments="float8", amsgrad=True, implementation="pallas_tpu")
+    params = [jax.ShapeDtypeStruct(shape, "float16") for shape in ((4096,), (70001,), (64, 256))]
+    device = chip and jax.sharding.AbstractDevice(chip, 1, "tpu")
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=device)):
+        text = lowered_text(tx, params, "tpu")
+    calls = [line for line in text.splitlines() if "@tpu_custom_call" in line]
+    assert len(calls) == 3
+    for call in calls:
+        types = re.findall(r"tensor<([\dx]+)x(\w+)>", call.rpartition("} : ")[2])
+        assert types and all("x" in shape and dtype != "f16" for shape, dtype in types)
+        body = base64.b64decode(re.search(r"body\\22: \\22([\w+/=]+)", call)[1])
+        with mlir.make_ir_context() as context:
+            context.allow_unregistered_dialects = True
+            module = str(mlir.ir.Module.parse(body))
+        assert "f32" in module and not re.search(r"[x<]f16", module)
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    """Makes this machine's device a GPU, for routing."""
+
+    def choose(kind, capability):
+        monkeypatch.setattr(
+            routing, "local_device", lambda: routing.Device("gpu", kind, capability)
+        )
+        jax.clear_caches()
+
+    yield choose
+    jax.clear_caches()
+
+
+@pytest.mark.skipif(not HAS_GPU_KERNEL, reason="needs the GPU kernel")
+def test_auto_on_a_gpu(gpu):
+    def calls(shape, dtype, interface="step", platform="cuda", **options):
+        params = [jax.ShapeDtypeStruct(shape, dtype)]
+        return kernel_calls(lowered_text(of.adamw(0.1, **options), params, platform, interface))
+
+    gpu("NVIDIA H100", 9.0)
+    large = 2048, 2048
+    assert calls(large, "bfloat16") == calls((1024,), "float32") == 1
+    assert calls(large, "bfloat16", clip_norm=1.0) == 2
+    assert calls(large, "float32", stats=True) == 1
+    assert calls(large, "float32", accumulate=2) == 2
+    assert calls(large, "float32") == calls((1000,), "bfloat16") == 0
+    assert calls(large, "bfloat16", "update") == 0
+    assert calls(large, "bfloat16", platform="cpu") == calls(large, "bfloat16", platform="tpu") == 0
+
+    gpu("NVIDIA A100", 8.0)
+    assert calls(large, "bfloat16") == 0
+    with pytest.raises(ValueError, match=r"'pallas' cannot run.*Hopper.*A100.*'auto'"):
+        calls(large, "bfloat16", implementation="pallas")
+
+
+@pytest.mark.parametrize("platform", ["cpu", "tpu", "cuda"])
+def test_lax_takes_its_form_from_the_target_and_not_from_the_host(gpu, platform):
+    params = [jax.ShapeDtypeStruct((512, 384), "bfloat16")]
+    for _ in range(2):
+        text = lowered_text(of.adamw(0.1, implementation="lax"), params, platform)
+        gathers = re.findall(r"stablehlo.gather.*-> tensor<512x384", text)
+        assert bool(gathers) == (platform == "cuda")
+        gpu("NVIDIA H100", 9.0)
 
 
 @pytest.mark.skipif(not ON_CPU, reason="the model asks for cuDNN on a GPU")

@@ -11,7 +11,6 @@ import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 from support import (
-    FORMATS,
     HAS_GPU_KERNEL,
     KERNELS,
     assert_same_bits,
@@ -19,6 +18,7 @@ from support import (
     compilations,
     draw,
     each_backend,
+    each_format,
     gradients,
     stepper,
     train,
@@ -90,10 +90,8 @@ def collectives(step, *arguments):
 
 
 @each_mesh
-@pytest.mark.parametrize("moments, platform", [*((f, "tpu") for f in FORMATS), ("float8", "gpu")])
-def test_lax_on_a_mesh(kind, moments, platform, monkeypatch):
-    # For a GPU, lax reads its scalars in another way.
-    monkeypatch.setattr(jax, "default_backend", lambda: platform)
+@each_format
+def test_lax_on_a_mesh(kind, moments):
     tx, shardings = adamw(moments), named(make_mesh(kind))
     step, state = stepper(tx), of.state_shardings(tx, jax.device_put(PARAMS, shardings))
     arguments = second_step(step, moments, shardings, state)

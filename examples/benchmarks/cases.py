@@ -1,29 +1,48 @@
 """The optimizers that are timed, by name.
 
-A name is `optimizer/parameter dtype/interface`, and then any of `+guards` (clipping and
-the overflow check), `+compensated`, `+lax` and `+pallas`. The optimizer is `optax` or one
-of our moment formats, and the interface is `step` or `update`.
+A name is `optimizer/parameter dtype/interface`. The optimizer is `optax` or one of our moment
+formats, after `lion-`, `sgd-` or `adabelief-` if it is no AdamW. The interface is `step` or
+`update`. Then come any of `+clip`, `+guards` (clipping and the overflow check), `+accumulate`
+(8 calls), `+ema`, `+offload`, and for ours `+stats`, `+compensated`, `+lax` and `+pallas`.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import optax
 
 import optax_fused as of
 
+CYCLE, DECAY = 8, 0.999
 _DTYPES = {"f32": jnp.float32, "bf16": jnp.bfloat16}
-_EXTRAS: dict[str, dict[str, Any]] = {
+#: Optax's constructor, and ours.
+_RULES: dict[str, tuple[Any, Any]] = {
+    "": (optax.adamw, of.adamw),
+    "lion": (optax.lion, of.lion),
+    "sgd": tuple(functools.partial(library.sgd, momentum=0.9) for library in (optax, of)),
+    "adabelief": (optax.adabelief, lambda rate, **own: of.chain(optax.adabelief(rate), **own)),
+}
+#: Optax has a form of these. A sum and an average have the parameters' dtype.
+_SHARED: dict[str, dict[str, Any]] = {
+    "clip": {"clip_norm": 1.0},
     "guards": {"clip_norm": 1.0, "skip_nonfinite": True},
+    "accumulate": {"accumulate": CYCLE},
+    "ema": {"ema": DECAY},
+    "offload": {"offload": True},
+}
+_EXTRAS = _SHARED | {
+    "stats": {"stats": True},
     "compensated": {"param_rounding": "compensated"},
     "lax": {"implementation": "lax"},
     "pallas": {"implementation": "pallas"},
 }
 
-BASELINE, GUARDED_BASELINE = "optax/f32/update", "optax/f32/update+guards"
+BASELINE = "optax/f32/update"
 BASIC = [BASELINE, "float32/f32/step", "float32/f32/update", "packed16/bf16/step"]
-GUARDED = [GUARDED_BASELINE, "float32/f32/step+guards", "packed16/bf16/step+guards"]
+GUARDED = ["optax/f32/update+guards", "float32/f32/step+guards", "packed16/bf16/step+guards"]
 FORMATS = [
     "optax/bf16/update",
     "packed16/bf16/update",
@@ -33,8 +52,37 @@ FORMATS = [
     "bfloat16/bf16/step",
     "float8/bf16/step",
 ]
+RULES = [
+    *(
+        f"{rule}-{case}"
+        for rule in ("lion", "sgd", "adabelief")
+        for case in ("optax/f32/update", "optax/bf16/update", "bfloat16/bf16/step")
+    ),
+    "lion-optax/f32/update+clip",
+    "lion-optax/bf16/update+clip",
+    "lion-float8/bf16/step+clip",
+]
+LOOP = [
+    "optax/f32/update+clip+accumulate",
+    "float32/f32/step+clip+accumulate",
+    "packed16/bf16/step+clip+accumulate",
+    "optax/f32/update+ema",
+    "packed16/bf16/step+ema",
+    "optax/f32/update+offload",
+    "packed16/bf16/step+offload",
+    "optax/f32/update+clip",
+    *(
+        f"{case}/step+clip{stats}"
+        for case in ("float32/f32", "packed16/bf16")
+        for stats in ("", "+stats")
+    ),
+]
 #: The cases of each tree, where they are not `BASIC`.
-SUITE = {"llama1b": BASIC + FORMATS + GUARDED, "gpt2": BASIC + GUARDED}
+SUITE = {
+    "llama1b": BASIC + FORMATS + GUARDED + RULES + LOOP,
+    "gpt2": BASIC + GUARDED,
+    "lora": [*BASIC, "lion-optax/f32/update", "lion-float32/f32/step"],
+}
 
 
 class Case(NamedTuple):
@@ -42,21 +90,57 @@ class Case(NamedTuple):
     dtype: Any
     #: From `(params, state, grads)` to `(params, state)`.
     step: Callable[[Any, Any, Any], tuple[Any, Any]]
-    #: How often a step must read the gradients.
-    gradient_reads: int
+    #: How often a step must read the gradients, if memory on the device is what limits it.
+    gradient_reads: int | None
+    #: The name of the same work in Optax, in float32.
+    baseline: str
+
+
+def _averaged(inner: optax.GradientTransformation) -> optax.GradientTransformation:
+    def update(grads: Any, state: Any, params: Any) -> Any:
+        updates, own = inner.update(grads, state[0], params)
+        new = optax.apply_updates(params, updates)
+        return updates, (own, optax.incremental_update(new, state[1], 1 - DECAY))
+
+    return optax.GradientTransformation(
+        lambda p: (inner.init(p), jax.tree.map(jnp.copy, p)), update
+    )
+
+
+def _offloaded(inner: optax.GradientTransformation) -> optax.GradientTransformation:
+    def update(grads: Any, state: Any, params: Any) -> Any:
+        updates, state = inner.update(grads, jax.device_put(state, jax.memory.Space.Device), params)
+        return updates, jax.device_put(state, jax.memory.Space.Host)
+
+    return optax.GradientTransformation(
+        lambda params: jax.device_put(inner.init(params), jax.memory.Space.Host), update
+    )
+
+
+def _in_optax(tx: Any, extras: list[str]) -> Any:
+    wrappers = {
+        "clip": lambda tx: optax.chain(optax.clip_by_global_norm(1.0), tx),
+        "guards": lambda tx: optax.apply_if_finite(wrappers["clip"](tx), 5),
+        "accumulate": lambda tx: optax.MultiSteps(tx, CYCLE),
+        "ema": _averaged,
+        "offload": _offloaded,
+    }
+    return functools.reduce(lambda tx, extra: wrappers[extra](tx), extras, tx)
 
 
 def parse(name: str) -> Case:
     head, *extras = name.split("+")
     optimizer, dtype, interface = head.split("/")
-    if optimizer != "optax":
-        options = {key: value for extra in extras for key, value in _EXTRAS[extra].items()}
-        tx = of.adamw(1e-3, moments=optimizer, **options)
-    elif extras == ["guards"]:
-        clipped = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-3))
-        tx = optax.apply_if_finite(clipped, 5)
+    rule, dash, moments = optimizer.rpartition("-")
+    theirs, ours = _RULES[rule]
+    if moments == "optax":
+        tx = _in_optax(theirs(1e-3), extras)
     else:
-        tx = optax.adamw(1e-3)
+        options = {key: value for extra in extras for key, value in _EXTRAS[extra].items()}
+        options |= {
+            f"{key}_dtype": _DTYPES[dtype] for key in ("accumulate", "ema") if key in options
+        }
+        tx = ours(1e-3, moments=moments, **options)
 
     def update(params: Any, state: Any, grads: Any) -> tuple[Any, Any]:
         updates, state = tx.update(grads, state, params)
@@ -65,5 +149,11 @@ def parse(name: str) -> Case:
     def step(params: Any, state: Any, grads: Any) -> tuple[Any, Any]:
         return of.step(tx, grads, state, params)
 
-    reads = 2 if "guards" in extras or optimizer == "float8" else 1
-    return Case(tx, _DTYPES[dtype], {"step": step, "update": update}[interface], reads)
+    reads = 2 if {"clip", "guards", "stats"} & {*extras} or moments == "float8" else 1
+    return Case(
+        tx,
+        _DTYPES[dtype],
+        {"step": step, "update": update}[interface],
+        None if {"accumulate", "offload"} & {*extras} else reads,
+        "+".join([rule + dash + BASELINE, *(extra for extra in extras if extra in _SHARED)]),
+    )

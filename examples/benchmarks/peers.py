@@ -4,12 +4,13 @@ import importlib.util
 from collections.abc import Iterator
 from typing import Any
 
+from examples.benchmarks.cases import BASELINE
 from examples.benchmarks.timing import wall_ms
 from examples.benchmarks.trees import Shapes
 
 
-def time_peers(shapes: Shapes) -> Iterator[tuple[str, float]]:
-    """Each peer's name and wall time."""
+def time_peers(shapes: Shapes) -> Iterator[tuple[str, str, float]]:
+    """Each peer's name, baseline and wall time."""
     if not importlib.util.find_spec("torch"):
         return
     import torch
@@ -27,8 +28,10 @@ def time_peers(shapes: Shapes) -> Iterator[tuple[str, float]]:
         optimizer = optimizer_type(params, **options)
         return wall_ms(lambda _: optimizer.step(), None, lambda _: torch.cuda.synchronize())[0]
 
-    yield "torch fused/f32", wall(torch.float32, torch.optim.AdamW, fused=True)
+    yield "torch fused/f32", BASELINE, wall(torch.float32, torch.optim.AdamW, fused=True)
     if importlib.util.find_spec("flashoptim"):
-        from flashoptim import FlashAdamW
+        from flashoptim import FlashAdamW, FlashLion
 
-        yield "flashoptim/bf16", wall(torch.bfloat16, FlashAdamW, master_weight_bits=None)
+        yield "flashoptim/bf16", BASELINE, wall(torch.bfloat16, FlashAdamW, master_weight_bits=None)
+        lion = wall(torch.bfloat16, FlashLion, master_weight_bits=None)
+        yield "lion-flashoptim/bf16", f"lion-{BASELINE}", lion

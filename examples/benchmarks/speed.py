@@ -17,17 +17,26 @@ from examples.benchmarks import cases, peers, timing
 from examples.benchmarks.trees import TREES
 
 Row = dict[str, Any]
+_CASES_A_PROCESS = 4
 
 
 def _bytes(tree: Any) -> int:
     return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
 
+def _placed(x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+    """An offloaded array needs a sharding that says so."""
+    if jax.typeof(x).memory_space != jax.memory.Space.Host:
+        return x
+    host = jax.sharding.SingleDeviceSharding(jax.devices()[0], memory_kind="pinned_host")
+    return x.update(sharding=host)
+
+
 def _prepare(tree: str, name: str) -> Callable[[], Row]:
     """Compiles a case, and returns the function that times it."""
     case, shapes = cases.parse(name), TREES[tree]
     params = [jax.ShapeDtypeStruct(shape, case.dtype) for shape in shapes]
-    state = jax.eval_shape(case.tx.init, params)
+    state = jax.tree.map(_placed, jax.eval_shape(case.tx.init, params))
     step = timing.compile_fresh(case.step, (0, 1), params, state, params)
     size = sum(map(math.prod, shapes))
 
@@ -44,13 +53,15 @@ def _prepare(tree: str, name: str) -> Callable[[], Row]:
         return {
             "tree": tree,
             "case": name,
+            "baseline": case.baseline,
             "device ms": device,
             "launches": launches,
             "wall ms": wall,
             "compile s": step.seconds,
             "state B": _bytes(state) / size,
             "temp B": step.function.memory_analysis().temp_size_in_bytes / size,
-            "moved B": (2 * _bytes(state) + (2 + case.gradient_reads) * _bytes(params)) / size,
+            "moved B": case.gradient_reads
+            and (2 * _bytes(state) + (2 + case.gradient_reads) * _bytes(params)) / size,
         }
 
     return run
@@ -74,9 +85,9 @@ def _time_tree(tree: str, names: list[str], compiled: Any, turn: Any) -> list[Ro
 def _time_machine(trees: list[str]) -> tuple[str, float, list[Row]]:
     machine, rate = jax.devices()[0].device_kind, timing.copy_rate()
     rows = [
-        {"tree": tree, "case": name, "wall ms": wall}
+        {"tree": tree, "case": name, "baseline": baseline, "wall ms": wall}
         for tree in trees
-        for name, wall in peers.time_peers(TREES[tree])
+        for name, baseline, wall in peers.time_peers(TREES[tree])
     ]
     return machine, rate, rows
 
@@ -85,11 +96,13 @@ def _compare(rows: list[Row], rate: float) -> None:
     """Adds each row's speed as a multiple of Optax's, and its share of the copy rate."""
     by_name = {(row["tree"], row["case"]): row for row in rows}
     for row in rows:
-        clock = "device ms" if row.get("device ms") else "wall ms"
-        baseline = cases.GUARDED_BASELINE if "guards" in row["case"] else cases.BASELINE
-        if other := by_name.get((row["tree"], baseline)):
-            row["x optax"] = other[clock] / row[clock]
-        if "moved B" in row:
+        # Waits on the host are part of what accumulation and offload cost.
+        clock = "device ms" if row.get("device ms") and row["moved B"] else "wall ms"
+        baseline = row.pop("baseline")
+        for dtype, column in ("f32", "x optax"), ("bf16", "x optax bf16"):
+            if other := by_name.get((row["tree"], baseline.replace("f32", dtype))):
+                row[column] = other[clock] / row[clock]
+        if row.get("moved B"):
             moved = row["moved B"] * sum(map(math.prod, TREES[row["tree"]]))
             row["% copy"] = 100 * moved / (row[clock] / 1e3) / rate
 
@@ -103,27 +116,34 @@ def main() -> None:
     parser.add_argument("--trees", nargs="+", choices=TREES, help="default: what suits the device")
     parser.add_argument("--cases", nargs="+", help=cases.__doc__)
     parser.add_argument("--peers", nargs="*", choices=TREES, help="trees to time PyTorch on")
-    parser.add_argument("--jobs", type=int, default=1, help="trees to compile at once, on a GPU")
+    parser.add_argument(
+        "--jobs", type=int, default=1, help="processes that compile at once, on a GPU"
+    )
     parser.add_argument("--json", type=Path, help="where to write the results")
     args = parser.parse_args()
 
-    # Each tree has a process of its own, and this one stays off the device.
+    # Every few cases have a process of their own, and this one stays off the device.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     with _workers(1) as pool:
         on_cpu = not args.trees and pool.submit(jax.default_backend).result() == "cpu"
     trees = args.trees or (["llama40m", "resnet50"] if on_cpu else [*TREES.keys() - {"llama40m"}])
     trees.sort(key=list(TREES).index)
 
+    batches = [
+        (tree, names[first : first + _CASES_A_PROCESS])
+        for tree in trees
+        for names in [args.cases or cases.SUITE.get(tree, cases.BASIC)]
+        for first in range(0, len(names), _CASES_A_PROCESS)
+    ]
     rows: list[Row] = []
     with multiprocessing.get_context("spawn").Manager() as manager:
-        for first in range(0, len(trees), args.jobs):
-            wave = trees[first : first + args.jobs]
+        for first in range(0, len(batches), args.jobs):
+            wave = batches[first : first + args.jobs]
             work = functools.partial(
                 _time_tree, compiled=manager.Barrier(len(wave)), turn=manager.Lock()
             )
-            names = [args.cases or cases.SUITE.get(tree, cases.BASIC) for tree in wave]
             with _workers(len(wave)) as pool:
-                rows += [row for part in pool.map(work, wave, names) for row in part]
+                rows += [row for part in pool.map(work, *zip(*wave, strict=True)) for row in part]
     with _workers(1) as pool:
         peer_trees = trees[:1] if args.peers is None else args.peers
         machine, rate, peer_rows = pool.submit(_time_machine, peer_trees).result()

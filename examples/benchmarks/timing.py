@@ -13,6 +13,8 @@ import jax.numpy as jnp
 
 #: Takes the values that a step carries, and returns the next ones.
 Step = Callable[[Any], Any]
+#: The steps of a round: a whole cycle of the cases that accumulate.
+_ROUND = 8
 
 
 class Compiled(NamedTuple):
@@ -29,18 +31,18 @@ def compile_fresh(function: Callable[..., Any], donated: tuple[int, ...], *args:
 
 
 def wall_ms(step: Step, carry: Any, wait: Step = jax.block_until_ready) -> tuple[float, Any]:
-    """The median over 7 rounds, each of 10 queued steps and one wait."""
+    """The median over 7 rounds, or as many as fit 2 seconds, of queued steps and one wait."""
     carry, rounds = wait(step(carry)), []
-    for _ in range(7):
+    while len(rounds) < 7 and sum(rounds) * _ROUND < 2000:
         start = time.perf_counter()
-        for _ in range(10):
+        for _ in range(_ROUND):
             carry = step(carry)
         wait(carry)
-        rounds.append((time.perf_counter() - start) * 100)
+        rounds.append((time.perf_counter() - start) * 1000 / _ROUND)
     return statistics.median(rounds), carry
 
 
-def device_ms(step: Step, carry: Any, steps: int = 5) -> tuple[float | None, int | None]:
+def device_ms(step: Step, carry: Any, steps: int = _ROUND) -> tuple[float | None, int | None]:
     """The summed time and the number of one step's kernels and copies, from the profiler."""
     if jax.default_backend() == "cpu":
         return None, None

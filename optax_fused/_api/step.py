@@ -31,7 +31,7 @@ def _update(tx: Any, grads: Any, state: Any, params: Any, extra: Mapping[str, An
     asked = {name for name in EXTRA_ARGUMENTS if extra.get(name) is not None}
     rounds = rounding_last.is_needed(state, params)
     given = rounding_last.flagged(state, True) if rounds else state
-    traced = None
+    traced = result = None
     if asked or is_traced((grads, state, params)):
         traced = TracedUpdate(tx, grads, given, params, extra)
     elif rounds:
@@ -42,13 +42,13 @@ def _update(tx: Any, grads: Any, state: Any, params: Any, extra: Mapping[str, An
     if traced is not None:
         lost = {name for note in traced.notes for name in asked - note.received}
         _refuse(lost, "a wrapper around our optimizer drops extra arguments")
-        if (result := traced.run_in_place()) is not None:
-            return rounding_last.finish_step(tx, state, result)
-    wide = rounding_last.widen_gradients(grads, state) if rounds else grads
-    if traced is not None and wide is grads:
-        result = traced.run()
-    else:
-        result = Updated(*tx.update(wide, given, params, **extra), params, {})
+        result = traced.run_in_place()
+    if result is None:
+        wide = rounding_last.widen_gradients(grads, state) if rounds else grads
+        if traced is not None and wide is grads:
+            result = traced.run()
+        else:
+            result = Updated(*tx.update(wide, given, params, **extra), params, {})
     if not rounds:
         return result
     result = result._replace(state=rounding_last.flagged(result.state, False))

@@ -1,7 +1,7 @@
 """What every backend is given.
 
-Each has a function `run(tasks, table, leaves)`, which runs task `i` on leaf `i` with row `i`
-of the table. All the tasks of one call have the same totals.
+Each has a function `run(tasks, table, leaves)`, which runs task `i` on leaf `i`.
+All the tasks of one call have the same totals.
 """
 
 import dataclasses
@@ -29,6 +29,8 @@ class Task(NamedTuple):
     program: Program
     #: The strides of the unsharded leaf.
     strides: tuple[int, ...]
+    #: Its row in the table.
+    row: int
 
 
 @jax.tree_util.register_dataclass

@@ -65,15 +65,15 @@ def run(
     """`smooth` selects the form that has derivatives."""
     alike = collections.defaultdict(list)
     for number, (task, leaf) in enumerate(zip(tasks, leaves, strict=True)):
-        alike[task, leaf[GRAD].shape].append(number)
+        alike[task.program, task.strides, leaf[GRAD].shape].append(number)
 
     results = {}
-    for ((program, whole_strides), shape), numbers in alike.items():
+    for (program, whole_strides, shape), numbers in alike.items():
         # A program with random bits is long, and merged copies of it compile slowly.
         size = _MOST_LEAVES if math.prod(shape) <= _SMALL and not program.streams else 1
         strides = [*map(wrap, whole_strides)] if program.streams else []
         for batch in (numbers[i : i + size] for i in range(0, len(numbers), size)):
-            constants = table, [*np.int32(batch)], strides
+            constants = table, [np.int32(tasks[i].row) for i in batch], strides
             # Behind the barrier, the constants are data and the batches share nothing. So
             # XLA compiles one fusion for a shape, and does not merge the batches.
             own, rows, own_strides = (

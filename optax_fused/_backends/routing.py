@@ -58,6 +58,7 @@ def reason_for_lax(
     layout: Layout,
     *,
     gradient_is_fused: bool = False,
+    in_branch: bool = False,
 ) -> str:
     """Why lax runs the program on a leaf of `shape`, or `""` if a kernel does.
 
@@ -69,6 +70,7 @@ def reason_for_lax(
       program: The pass over it.
       layout: How it is sharded.
       gradient_is_fused: Whether element-wise code makes the gradient just before the pass.
+      in_branch: Whether the pass runs under a `lax.cond`.
     """
     if implementation == "lax":
         return "as requested"
@@ -94,13 +96,16 @@ def reason_for_lax(
         return reason
     if gradient_is_fused:
         return "XLA fuses it with the members of the chain"
-    if size >= _LARGE and grad_dtype == jnp.float32:
+    # XLA copies what it both rewrites and reduces, and fuses nothing into a branch.
+    xla_is_slow = in_branch or bool(program.writes and program.totals)
+    if size >= _LARGE and grad_dtype == jnp.float32 and not xla_is_slow:
         return "large float32 gradient: XLA is as fast, and fuses what produces it"
     if size < _LARGE and size % LANES:
         return f"small, and no multiple of {LANES}: padding would cost launches"
     # Behind `update`, a kernel writes updates for `apply_updates` to read again, where
     # lax fuses with it. That is worth it only to spare XLA a long program on a small leaf.
-    if program.update_dtype is not None and not (program.streams and size <= _SMALL):
+    spares_xla = xla_is_slow or (program.streams and size <= _SMALL)
+    if program.update_dtype is not None and not spares_xla:
         return "XLA fuses it with apply_updates"
     return ""
 

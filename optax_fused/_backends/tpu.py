@@ -16,7 +16,7 @@ from optax_fused._backends.base import ORIGIN, Leaf, Results, Table, Task
 from optax_fused._common.checks import with_standard_promotion
 from optax_fused._common.indices import block_index, strides_of, wrap
 from optax_fused._formats.minifloat import from_float16_bits, to_float16_bits
-from optax_fused._pipeline.program import GRAD, UPDATE, apply
+from optax_fused._pipeline.program import GRAD, UPDATE, Program, apply
 
 #: Elements in a block, padding included. Twelve float32 operands, double-buffered, take
 #: 6 MiB of the 16 MiB of VMEM that a kernel may use, and leave the rest to temporaries.
@@ -38,9 +38,10 @@ def _block_shape(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(block)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _run_leaf(task: Task, interpret: bool, table: Table, leaf: Leaf) -> Leaf:
-    program, strides = task
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _run_leaf(
+    program: Program, strides: tuple[int, ...], interpret: bool, table: Table, leaf: Leaf
+) -> Leaf:
     shape = original = leaf[GRAD].shape
     # A reshape would copy a matrix, but a vector becomes rows: its blocks would be padded.
     if len(shape) < 2:
@@ -104,7 +105,7 @@ def run(
 ) -> Results:
     """XLA takes the totals: its launches cost next to nothing on a TPU."""
     written = [
-        _run_leaf(task, interpret, table.only(number), leaf) if task.program.writes else {}
-        for number, (task, leaf) in enumerate(zip(tasks, leaves, strict=True))
+        _run_leaf(program, strides, interpret, table.only(row), leaf) if program.writes else {}
+        for (program, strides, row), leaf in zip(tasks, leaves, strict=True)
     ]
     return written, reference.run(tasks, table, leaves)[1] if tasks[0].program.totals else {}

@@ -78,7 +78,8 @@ def take_micro_batch(
                 own[UPDATE] = jnp.full_like(model, -0.0, program.update_dtype)
         return unchanged._replace(written=written)
 
-    outcome = lax.cond(is_due, stepping, adding)
+    # In this order, XLA sees the sum read before it is rewritten, and does not copy it.
+    outcome = lax.switch(jnp.int32(~is_due), [stepping, adding])
     running = counters.calls + 1, counters.kept + kept, total, cycle.missed + (kept & ~takes)
     calls, n_kept, total, missed = jax.tree.map(lambda x: jnp.where(is_due, 0, x), running)
     counters = counters._replace(

@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax import Array
+from jax import Array, lax
 
 from optax_fused._backends.base import Leaf
 from optax_fused._common.checks import with_standard_promotion
@@ -41,13 +41,18 @@ def _batch(plan: Plan, controls: Controls) -> Batch:
     return Batch({}, unscale, controls.active, skip)
 
 
-def _per_leaf(plan: Plan, old: Array, sat_out: Array, missed: Array) -> Array:
+def _mended(plan: Plan, per_leaf: Array, count: Array) -> Array:
+    """`per_leaf` after a tool may have zeroed it, or reset the count.
+
+    It works element by element, which XLA does in place.
+    """
     if not plan.ids:
-        return old
-    groups = np.array(plan.groups, np.int32)
-    if (groups < 0).any():
-        groups = jnp.where(groups < 0, PerLeaf(*old).group, groups)  # type: ignore[assignment]
-    return jnp.stack(PerLeaf(np.array(plan.ids, np.int32), groups, sat_out, missed))
+        return per_leaf
+    ids, groups = np.array(plan.ids, np.int32), np.array(plan.groups, np.int32)
+    row = PerLeaf(*np.eye(len(PerLeaf._fields), dtype=bool)[:, :, None])
+    per_leaf = jnp.where(row.sat_out, jnp.minimum(per_leaf, count), per_leaf)
+    per_leaf = jnp.where(row.id & (per_leaf == 0), ids, per_leaf)
+    return lax.optimization_barrier(jnp.where(row.group & (groups >= 0), groups, per_leaf))
 
 
 @with_standard_promotion
@@ -64,7 +69,14 @@ def advance(
     before, member_state = state._replace(members=()), state.members
     values, state = scalars.hyperparams(plan, host.fetch(before), controls.given)
     counters, extras, count = counters_of(state), dict(state.extras), state.count
-    sat_out, missed = absences(state.per_leaf, ids, count)
+    batch, next_count = _batch(plan, controls), optax.safe_increment(count)
+    always_steps = batch.skip is None and not setup.skip_nonfinite and setup.sum_dtype is None
+    if always_steps:
+        # If nothing reads the old count any more, XLA need not copy it.
+        next_count = lax.optimization_barrier(next_count)
+        count = next_count - 1
+    per_leaf = _mended(plan, state.per_leaf, count)
+    sat_out, missed = absences(per_leaf, ids, count)
     scales = leaf_scales.read(state.scales, ids)
     own_scales = {name: take(x, numbers).astype(plan.real_dtype) for name, x in scales.items()}
     context = Context(
@@ -78,7 +90,6 @@ def advance(
         caller_rounds=counters.caller_rounds > 0,
     )
 
-    batch = _batch(plan, controls)
     step = functools.partial(take_step, context, leaves=leaves, scales=own_scales, members=members)
     active: Any = batch.active
     is_due: Any = np.True_
@@ -99,15 +110,21 @@ def advance(
 
     skipped = np.False_ if outcome.skipped is None else outcome.skipped
     stepped = is_due & ~skipped
-    new_count = jnp.where(stepped, optax.safe_increment(count), count)
-    took_part = jnp.broadcast_to(True if active is None else active, len(numbers))
-    sat_out += (new_count - count) * ~put(np.zeros(len(ids), bool), numbers, took_part)
+    new_count = next_count if always_steps else jnp.where(stepped, next_count, count)
+    if plan.ids and (active is not None or len(numbers) < len(ids)):
+        took_part = jnp.broadcast_to(True if active is None else active, len(numbers))
+        left_out = ~put(np.zeros(len(ids), bool), numbers, took_part)
+        sat_out += (new_count - count) * left_out
+        per_leaf = jnp.stack(PerLeaf(ids, PerLeaf(*per_leaf).group, sat_out, missed))
 
-    counters = counters._replace(
-        skipped=jnp.where(skipped, optax.safe_increment(counters.skipped), counters.skipped),
-        seed=controls.seed,
-        caller_rounds=jnp.zeros((), jnp.int32),
-    )
+    # Each array that is written costs a launch, so the counters are left alone if they can be.
+    if not always_steps:
+        more = optax.safe_increment(counters.skipped)
+        counters = counters._replace(skipped=jnp.where(skipped, more, counters.skipped))
+    if not in_place and any(passes.rounding_of(setup, leaf) for leaf in plan.leaves):
+        state = with_counters(state, counters._replace(seed=controls.seed))
+    elif not always_steps:
+        state = with_counters(state, counters)
     if outcome.grad_norm is not None:
         state = state._replace(grad_norm=jnp.where(stepped, outcome.grad_norm, state.grad_norm))
     if AVERAGE_SHARE in extras:
@@ -121,10 +138,10 @@ def advance(
 
     scales = {name: put(x, numbers, outcome.scales[name]) for name, x in scales.items()}
     given = jnp.where(stepped, controls.given.then, controls.given.now)
-    state = with_counters(state, counters)._replace(
+    state = state._replace(
         count=new_count,
         settings=settings.with_given(state.settings, setup, given),
-        per_leaf=_per_leaf(plan, state.per_leaf, sat_out, missed),
+        per_leaf=per_leaf,
         scales=leaf_scales.write(state.scales, ids, scales),
         extras=extras,
     )

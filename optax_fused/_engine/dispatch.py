@@ -2,16 +2,17 @@
 
 import collections
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from optax_fused._backends import kernels
 from optax_fused._backends import lax as reference
 from optax_fused._backends.base import ORIGIN, Leaf, Results, Table, Task
-from optax_fused._common.indices import take
+from optax_fused._common.indices import put, take
 from optax_fused._formats.base import Arrays
 from optax_fused._pipeline.program import GRAD, PARAM, UPDATE, Program
 from optax_fused._sharding import host, shards
@@ -44,21 +45,25 @@ def _with_tangents(primal: Callable[..., Any], smooth: Callable[..., Any], *args
     return function(*args)
 
 
-def _moved(columns: Arrays, works: Sequence[Work], leaves: Sequence[Leaf], side: str) -> Arrays:
+def _moved(columns: Arrays, works: Mapping[int, Work], leaves: Sequence[Leaf], side: str) -> Arrays:
     """The columns, with each leaf's origin moved by its `"outer"` or `"inner"` split."""
-    splits = [getattr(work.layout, side) for work in works]
-    if not (axes_of(splits[0]) and any(work.program.streams for work in works)):
+    splits = [getattr(work.layout, side) for work in works.values()]
+    if not (axes_of(splits[0]) and any(work.program.streams for work in works.values())):
         return columns
     origins = [
         work.layout.origin(split, leaf[GRAD].shape)
-        for work, split, leaf in zip(works, splits, leaves, strict=True)
+        for work, split, leaf in zip(works.values(), splits, leaves, strict=True)
     ]
-    return {**columns, ORIGIN: jnp.stack(origins) + columns.get(ORIGIN, 0)}
+    zeros = np.zeros(len(next(iter(columns.values()))), np.uint32)
+    moves = put(zeros, list(works), jnp.stack(origins))
+    return {**columns, ORIGIN: moves + columns.get(ORIGIN, zeros)}
 
 
-def _run_bucket(works: Sequence[Work], columns: Arrays, leaves: list[Leaf]) -> Results:
-    tasks = tuple(Task(work.program, work.layout.strides) for work in works)
-    _, layout, kernel = works[0]
+def _run_bucket(works: Mapping[int, Work], columns: Arrays, leaves: list[Leaf]) -> Results:
+    """`works` are by row. All buckets share the columns, so XLA builds their table once."""
+    tasks = tuple(Task(work.program, work.layout.strides, row) for row, work in works.items())
+    layouts = [work.layout for work in works.values()]
+    _, layout, kernel = next(iter(works.values()))
 
     def by_lax(columns: Arrays, leaves: list[Leaf], smooth: bool = False) -> Results:
         return reference.run(tasks, Table.stack(columns), leaves, smooth=smooth)
@@ -70,12 +75,12 @@ def _run_bucket(works: Sequence[Work], columns: Arrays, leaves: list[Leaf]) -> R
         return written, shards.join_totals(totals, axes_of(layout.inner or ()))
 
     def by_kernel(columns: Arrays, leaves: list[Leaf]) -> Results:
-        return shards.on_each(on_shard, [work.layout for work in works], columns, leaves)
+        return shards.on_each(on_shard, layouts, columns, leaves)
 
     # The work is done where the state is, which matters when only the state is sharded.
     moved = [
-        {name: reshard_as(x, work.layout.typed) for name, x in leaf.items()}
-        for work, leaf in zip(works, leaves, strict=True)
+        {name: reshard_as(x, own.typed) for name, x in leaf.items()}
+        for own, leaf in zip(layouts, leaves, strict=True)
     ]
     written, totals = _with_tangents(
         by_kernel if kernel else by_lax,
@@ -99,13 +104,11 @@ def run(works: Sequence[Work], columns: Arrays, leaves: Sequence[Leaf]) -> Resul
     for bucket in _buckets(works):
 
         def run_part(part: list[int], present: list[Leaf], bucket: list[int] = bucket) -> Results:
-            members = [bucket[i] for i in part]
-            own = {name: take(column, members) for name, column in columns.items()}
-            return _run_bucket([works[i] for i in members], own, present)
+            return _run_bucket({bucket[i]: works[bucket[i]] for i in part}, columns, present)
 
-        for part, results, totals in host.stream(run_part, [leaves[i] for i in bucket]):
-            written |= zip((bucket[i] for i in part), results, strict=True)
-            parts.append(totals)
+        results, totals_of_parts = host.stream(run_part, [leaves[i] for i in bucket])
+        written |= zip(bucket, results, strict=True)
+        parts += totals_of_parts
     order = list(written)
     inverse = sorted(range(len(order)), key=order.__getitem__)
     totals = {n: take(jnp.concatenate([part[n] for part in parts]), inverse) for n in parts[0]}

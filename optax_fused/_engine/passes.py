@@ -65,6 +65,7 @@ def reason_for_lax(setup: Setup, leaf: LeafPlan, program: Program) -> str:
         program,
         leaf.layout,
         gradient_is_fused=setup.member_dtype is not None and isinstance(program, Step),
+        in_branch=setup.sum_dtype is not None,
     )
 
 

@@ -28,7 +28,8 @@ def hyperparams(plan: Plan, state: FusedState, given: settings.Given) -> tuple[A
     order, dtype = settings.keys(state.settings), plan.real_dtype
     following = settings.follows(plan.setup)
     found = settings.resolve(state.settings, state.count, following, given.now, given.remainder)
-    found, state = lax.optimization_barrier((found, state))
+    found, count, held = lax.optimization_barrier((found, state.count, state.settings))
+    state = state._replace(count=count, settings=held)
     values, remainders = (x.astype(dtype) for x in found)
 
     result, place = {}, {key: position for position, key in enumerate(order)}

@@ -8,9 +8,7 @@ from jax import Array, lax
 
 KIND = "pinned_host"
 #: A part is at most this many bytes, unless one leaf is larger.
-_PART_BYTES = 2**25
-#: While one part is computed, the next comes in and the last goes out.
-_IN_FLIGHT = 3
+_PART_BYTES = 2**26
 
 
 def holds(x: Any) -> bool:
@@ -53,27 +51,36 @@ def _parts(sizes: Sequence[int]) -> Iterator[list[int]]:
 def stream(
     run: Callable[[list[int], list[dict[str, Array]]], tuple[list[dict[str, Array]], Any]],
     leaves: Sequence[dict[str, Array]],
-) -> list[tuple[list[int], list[dict[str, Array]], Any]]:
+) -> tuple[list[dict[str, Array]], list[Any]]:
     """Calls `run(numbers, leaves)` on a part of the leaves at a time, with all on the device.
 
     `run` returns new arrays for each leaf, which go back to where the old ones came from,
-    and anything else. This returns the numbers and those two for each part.
+    and anything else. This returns those arrays, and a list of the rest with an entry a part.
     """
     away = [{name: x for name, x in leaf.items() if holds(x)} for leaf in leaves]
     sizes = [sum(x.size * x.dtype.itemsize for x in own.values()) for own in away]
-    done: list[tuple[list[int], list[dict[str, Array]], Any]] = []
-    for part in _parts(sizes):
+    parts = list(_parts(sizes))
+    written: dict[int, dict[str, Array]] = {}
+    others: list[Any] = []
+
+    def returning(number: int) -> dict[int, dict[str, Array]]:
+        """The new arrays of a part that belong on the host."""
+        part = parts[number] if number >= 0 else ()
+        return {i: {n: x for n, x in written[i].items() if n in away[i]} for i in part}
+
+    def note(arrays: dict[int, dict[str, Array]]) -> None:
+        for i, own in arrays.items():
+            written[i] = written[i] | own
+
+    for number, part in enumerate(parts):
         coming = [away[i] for i in part]
-        if len(done) >= _IN_FLIGHT:
-            # Or XLA would fetch every part at once.
-            numbers, written, rest = done[-_IN_FLIGHT]
-            gone = [{n: x for n, x in leaf.items() if holds(x)} for leaf in written]
-            coming, gone, rest = lax.optimization_barrier((coming, gone, rest))
-            done[-_IN_FLIGHT] = numbers, [a | b for a, b in zip(written, gone, strict=True)], rest
-        written, rest = run(part, [leaves[i] | fetch(x) for i, x in zip(part, coming, strict=True)])
-        written = [
-            {name: store(x) if name in away[i] else x for name, x in leaf.items()}
-            for i, leaf in zip(part, written, strict=True)
-        ]
-        done.append((part, written, rest))
-    return done
+        if number:
+            # In lockstep, so that one part comes in while the last goes out, and no more.
+            held = coming, returning(number - 1), returning(number - 2), others[-1]
+            coming, going, gone, others[-1] = lax.optimization_barrier(held)
+            note(gone | store(going))
+        new, other = run(part, [leaves[i] | fetch(x) for i, x in zip(part, coming, strict=True)])
+        written |= zip(part, new, strict=True)
+        others.append(other)
+    note(store(returning(len(parts) - 1)))
+    return list(written.values()), others

@@ -23,7 +23,6 @@ from jax import Array, lax
 from optax_fused import schedules
 from optax_fused._common import paths
 from optax_fused._common.checks import is_traced, with_standard_promotion
-from optax_fused._common.indices import take
 from optax_fused._formats.minifloat import from_bits, to_bits
 from optax_fused._sharding import host
 from optax_fused._state import hyperparams
@@ -162,12 +161,17 @@ def resolve(
     """The values of step `count` and their remainders: what is set, or else the given ones."""
     own, leader = records(settings), leaders(keys(settings))
     is_set = own[:, -1, IS_SET] > 0
-    found = Schedule(own[:, :-1])(count), own[:, -1, REMAINDER]
-    inherits = following & take(is_set, leader)
-    value, remainder = (
-        jnp.where(is_set, x, jnp.where(inherits, take(x, leader), fallback))
-        for x, fallback in zip(found, (values, remainders), strict=True)
-    )
+    if leader != list(range(len(leader))):
+        own = jnp.where((following & ~is_set)[:, None, None], own[np.array(leader)], own)
+        is_set = own[:, -1, IS_SET] > 0
+    # Both are sums over the segments, so that XLA finds them in one launch.
+    is_first = np.arange(_SHAPE[0] - 1) == 0
+    chosen = Schedule(own[:, :-1]).shares(count), own[:, -1, REMAINDER, None] * is_first
+    terms = [
+        jnp.where(is_set[:, None], x, jnp.where(is_first, fallback[:, None], 0))
+        for x, fallback in zip(chosen, (values, remainders), strict=True)
+    ]
+    value, remainder = (jnp.sum(x, -1) for x in terms)
     return value, remainder
 
 

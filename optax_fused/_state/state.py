@@ -62,7 +62,7 @@ class Counters(NamedTuple):
     """`FusedState.counters`: one int32 vector, as each buffer adds to a call's time."""
 
     skipped: Array
-    #: The constructor's, for `step` to round with.
+    #: The constructor's, for `step` to round with after an `update`.
     seed: Array
     #: Set by `step` for the length of one `update`, whose parameters it will finish itself.
     caller_rounds: Array

@@ -55,7 +55,7 @@ def _leaf_totals(name: str, parts: Sequence[Array], owners: Sequence[int], leave
 def run(
     tasks: Sequence[Task], table: Table, leaves: Sequence[Leaf], *, interpret: bool = False
 ) -> Results:
-    rows, sizes = list(range(len(leaves))), [leaf[GRAD].size for leaf in leaves]
+    leaf_of, sizes = list(range(len(leaves))), [leaf[GRAD].size for leaf in leaves]
     places, sources, targets = [], [], []
     for task, leaf in zip(tasks, leaves, strict=True):
         places.append(Place.of(task, leaf[GRAD].shape))
@@ -69,8 +69,8 @@ def run(
     ends = {}
     for i, size in enumerate(sizes):
         if size % LANES:
-            ends[i] = len(rows)
-            rows.append(i)
+            ends[i] = len(leaf_of)
+            leaf_of.append(i)
             first = size - size % LANES if tasks[i].program.streams else 0
             places.append(places[i]._replace(first=first))
             sources.append(jax.tree.map(_ragged_end, sources[i]))
@@ -85,27 +85,27 @@ def run(
             source[GRAD].size,
             _tuning(tasks[i].program, leaves[i]),
         )
-        for i, source in zip(rows, sources, strict=True)
+        for i, source in zip(leaf_of, sources, strict=True)
     ]
     parts, owners = [], []
     for launch, members in schedule(work):
         written, totals = launch_kernel(
-            tasks[rows[members[0]]].program,
+            tasks[leaf_of[members[0]]].program,
             launch,
             tuple(places[i] for i in members),
             interpret,
             table,
-            np.array([rows[i] for i in members], np.int32),
+            np.array([tasks[leaf_of[i]].row for i in members], np.int32),
             [sources[i] for i in members],
             [targets[i] for i in members],
         )
         for i, target in zip(members, written, strict=True):
             targets[i] = target
         parts.append(totals)
-        owners += [rows[i] for i in members]
+        owners += [leaf_of[i] for i in members]
 
-    for i, end_row in ends.items():
-        targets[i] = jax.tree.map(_put_end, targets[i], targets[end_row])
+    for i, end_leaf in ends.items():
+        targets[i] = jax.tree.map(_put_end, targets[i], targets[end_leaf])
     return [
         {name: x.reshape(leaf[GRAD].shape) for name, x in target.items()}
         for leaf, target in zip(leaves, targets, strict=False)
