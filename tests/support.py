@@ -118,12 +118,13 @@ def assert_same_bits(actual, expected):
         assert a.tobytes() == b.tobytes(), f"{name}: {np.sum(a != b)} of {a.size} differ"
 
 
-def assert_neighbours(name, a, b):
+def assert_neighbours(name, a, b, move):
     """Each value is the other, or next to it in their dtype, give or take float32's error."""
     info, size = jnp.finfo(a.dtype), np.maximum(np.abs(_wide(a)), np.abs(_wide(b)))
     assert np.isfinite(size).all(), name
-    spacing = float(info.eps) * np.maximum(size, float(info.tiny))
-    assert np.all(np.abs(_wide(a) - _wide(b)) <= spacing + 2e-6 * size.max(initial=0)), name
+    spacing = float(info.eps) * np.maximum(size, max(float(info.tiny), move))
+    far = np.abs(_wide(a) - _wide(b)) > spacing + 2e-6 * size.max(initial=0)
+    assert not far.any(), f"{name}: {a[far][:5]} against {b[far][:5]}"
 
 
 def assert_near_words(name, a, b):
@@ -135,12 +136,13 @@ def assert_near_words(name, a, b):
     assert np.all(apart <= 1) and np.all(np.abs(signed[0] - signed[1]) <= 1 + apart), name
 
 
-def assert_same_step(actual, expected):
+def assert_same_step(actual, expected, move=0.0):
     """Two programs agree on a step from one state.
 
     Their float32 results differ in the last bits, as compilers contract products and sums.
     That tips a narrower value to its other neighbour now and then, and never further; wrong
-    random bits or indices would tip a third of them.
+    random bits or indices would tip a third of them. A parameter that ends up smaller than
+    its 16-bit update has that update's spacing, so `move` bounds the updates.
     """
     for name, a, b in _pairs(actual, expected):
         assert (a.dtype, a.shape) == (b.dtype, b.shape), name
@@ -157,7 +159,7 @@ def assert_same_step(actual, expected):
             assert_near_words(name, a, b)
             allowed = 1 + a.size // 20 if a.dtype == np.uint32 else allowed
         elif a.dtype.kind in "fV":
-            assert_neighbours(name, a, b)
+            assert_neighbours(name, a, b, 0.0 if ".moments" in name else move)
         else:
             allowed = 0
         assert np.sum(a != b) <= allowed, f"{name}: {np.sum(a != b)} of {a.size} differ"

@@ -78,7 +78,7 @@ def test_fsdp(options):
     [
         ("speed", ["--trees", "mlp", "--peers"], "x optax"),
         ("train_step", ["--small", "--cases", "packed16/bf16/step:Optimizer"], "GiB"),
-        ("quality", ["--small", "--variants", "packed16+stochastic"], "float32"),
+        ("quality", ["--small", "--variants", "packed16+stochastic+sum+average"], "loss"),
     ],
 )
 def test_benchmarks(name, options, column, tmp_path):
@@ -92,6 +92,6 @@ def test_charts(tmp_path):
     row = {"tree": "llama1b", "case": "packed16/bf16/step", "wall ms": 1.0}
     speed, quality = tmp_path / "speed.json", tmp_path / "quality.json"
     speed.write_text(json.dumps({"machine": "cpu", "rows": [row]}))
-    quality.write_text(json.dumps([{"betas": "0.9, 0.95", "float32": 2.0, "float8": 0.1}]))
+    quality.write_text(json.dumps([{"rule": "lion", "variant": "float8", "loss - float32": 0.1}]))
     python("-m", "examples.benchmarks.charts", speed, quality, "--out", tmp_path)
     assert {file.name for file in tmp_path.glob("*.png")} == {"speed.png", "quality.png"}

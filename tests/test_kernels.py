@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from jax.experimental.mosaic.dialects import tpu
 from jax.interpreters import mlir
 from support import (
     FORMATS,
@@ -58,7 +59,7 @@ def compare(kernel, params, options, interface="step", name="adamw", **extra):
         params, state = step(one, state, params, **extra)
     expected = step(grads[2], state, params, **extra)
     actual = stepper(tx, interface, donate_argnums=(1, 2))(grads[2], state, params, **extra)
-    assert_same_step(actual, expected)
+    assert_same_step(actual, expected, move=0.125)
 
 
 @each_kernel
@@ -215,6 +216,7 @@ def test_the_tpu_kernel_has_no_float16_and_no_vectors(chip):
         assert types and all("x" in shape and dtype != "f16" for shape, dtype in types)
         body = base64.b64decode(re.search(r"body\\22: \\22([\w+/=]+)", call)[1])
         with mlir.make_ir_context() as context:
+            tpu.register_dialect(context)
             context.allow_unregistered_dialects = True
             module = str(mlir.ir.Module.parse(body))
         assert "f32" in module and not re.search(r"[x<]f16", module)

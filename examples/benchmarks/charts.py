@@ -5,7 +5,6 @@ import json
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from matplotlib.figure import Figure
 
 #: The cases of the speed chart, with their moments and parameters.
@@ -35,30 +34,27 @@ def speed_chart(results: dict[str, Any]) -> Figure:
 
 
 def quality_chart(rows: list[dict[str, Any]]) -> Figure:
-    variants = [name for name in rows[0] if name not in ("betas", "float32")]
-    figure = Figure(figsize=(8, 3.6), layout="constrained")
-    axes, places = figure.subplots(), np.arange(len(variants))
-    for number, row in enumerate(rows):
-        shift = (number - (len(rows) - 1) / 2) / (len(rows) + 1)
-        axes.barh(
-            places + shift, [row[v] for v in variants], 1 / (len(rows) + 1), label=row["betas"]
-        )
-    axes.set_yticks(places, variants)
-    axes.set(xlabel="validation loss minus float32's", ylabel="moments + rounding, if in bfloat16")
+    shown = {f"{row['rule']}: {row['variant']}": row["loss - float32"] for row in rows}
+    shown = {label: x for label, x in shown.items() if not label.endswith(": float32")}
+    figure = Figure(figsize=(8, 3.2), layout="constrained")
+    axes = figure.subplots()
+    axes.bar_label(axes.barh([*shown], [*shown.values()]), fmt="%+.4f", padding=3)
+    axes.set(xlabel="validation loss minus float32's")
     axes.invert_yaxis()
+    axes.margins(x=0.2)
     axes.axvline(0, color="black", linewidth=0.8)
-    axes.legend(title="b1, b2")
     return figure
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("speed", type=Path)
-    parser.add_argument("quality", type=Path)
+    parser.add_argument("quality", type=Path, nargs="+", help="one for each rule")
     parser.add_argument("--out", type=Path, default=Path("docs"))
     args = parser.parse_args()
     speed_chart(json.loads(args.speed.read_text())).savefig(args.out / "speed.png")
-    quality_chart(json.loads(args.quality.read_text())).savefig(args.out / "quality.png")
+    rows = [row for file in args.quality for row in json.loads(file.read_text())]
+    quality_chart(rows).savefig(args.out / "quality.png")
 
 
 if __name__ == "__main__":

@@ -13,8 +13,9 @@ import jax.numpy as jnp
 
 #: Takes the values that a step carries, and returns the next ones.
 Step = Callable[[Any], Any]
-#: The steps of a round: a whole cycle of the cases that accumulate.
-_ROUND = 8
+#: The steps of a round: whole cycles of the cases that accumulate.
+_ROUND = 32
+_SLOW_MS = 80
 
 
 class Compiled(NamedTuple):
@@ -31,18 +32,22 @@ def compile_fresh(function: Callable[..., Any], donated: tuple[int, ...], *args:
 
 
 def wall_ms(step: Step, carry: Any, wait: Step = jax.block_until_ready) -> tuple[float, Any]:
-    """The median over 7 rounds, or as many as fit 2 seconds, of queued steps and one wait."""
-    carry, rounds = wait(step(carry)), []
-    while len(rounds) < 7 and sum(rounds) * _ROUND < 2000:
+    """The median over 3 rounds, each of 32 queued steps, or 2 slow ones, and one wait."""
+
+    def one_round(steps: int) -> float:
+        nonlocal carry
         start = time.perf_counter()
-        for _ in range(_ROUND):
+        for _ in range(steps):
             carry = step(carry)
         wait(carry)
-        rounds.append((time.perf_counter() - start) * 1000 / _ROUND)
-    return statistics.median(rounds), carry
+        return (time.perf_counter() - start) * 1000 / steps
+
+    one_round(1)
+    steps = _ROUND if one_round(1) < _SLOW_MS else 2
+    return statistics.median(one_round(steps) for _ in range(3)), carry
 
 
-def device_ms(step: Step, carry: Any, steps: int = _ROUND) -> tuple[float | None, int | None]:
+def device_ms(step: Step, carry: Any, steps: int = 8) -> tuple[float | None, int | None]:
     """The summed time and the number of one step's kernels and copies, from the profiler."""
     if jax.default_backend() == "cpu":
         return None, None

@@ -1,6 +1,6 @@
 """`accumulate=k`: most calls only add their micro-batch to a sum, and every k-th steps.
 
-The sum is not cleared. A cycle's first call ignores it, and its last call never stores it.
+The sum is not cleared. A cycle's first call does not read it, and its last call never stores it.
 """
 
 from collections.abc import Callable, Sequence
@@ -65,8 +65,8 @@ def take_micro_batch(
         sums = only(leaves, GRAD_SUM)
         return outcome._replace(written=[a | b for a, b in zip(outcome.written, sums, strict=True)])
 
-    def adding() -> Outcome:
-        works = [passes.work(setup, x, passes.accumulate_program(setup, x)) for x in plan.leaves]
+    def adding(starts: bool) -> Outcome:
+        works = [passes.accumulate_work(setup, leaf, starts) for leaf in plan.leaves]
         keys = noise.fold(context.keys, counters.calls)
         columns = shares | noise_columns(works, keys, context.count)
         written = dispatch.run(works, columns, only(leaves, GRAD, GRAD_SUM))[0]
@@ -79,7 +79,10 @@ def take_micro_batch(
         return unchanged._replace(written=written)
 
     # In this order, XLA sees the sum read before it is rewritten, and does not copy it.
-    outcome = lax.switch(jnp.int32(~is_due), [stepping, adding])
+    outcome = lax.switch(
+        jnp.where(is_due, 0, jnp.where(counters.kept > 0, 1, 2)),
+        [stepping, lambda: adding(starts=False), lambda: adding(starts=True)],
+    )
     running = counters.calls + 1, counters.kept + kept, total, cycle.missed + (kept & ~takes)
     calls, n_kept, total, missed = jax.tree.map(lambda x: jnp.where(is_due, 0, x), running)
     counters = counters._replace(

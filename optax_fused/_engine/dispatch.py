@@ -107,7 +107,7 @@ def run(works: Sequence[Work], columns: Arrays, leaves: Sequence[Leaf]) -> Resul
             return _run_bucket({bucket[i]: works[bucket[i]] for i in part}, columns, present)
 
         results, totals_of_parts = host.stream(run_part, [leaves[i] for i in bucket])
-        written |= zip(bucket, results, strict=True)
+        written |= {bucket[i]: own for i, own in results.items()}
         parts += totals_of_parts
     order = list(written)
     inverse = sorted(range(len(order)), key=order.__getitem__)

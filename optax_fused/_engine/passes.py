@@ -25,8 +25,8 @@ def stats_program(setup: Setup, leaf: LeafPlan, real: jnp.dtype, norm: bool, pea
     return GradientStats(jnp.promote_types(leaf.dtype, real), norm, peak, not setup.skip_nonfinite)
 
 
-def accumulate_program(setup: Setup, leaf: LeafPlan) -> Program:
-    return Accumulate(leaf.dtype, setup.sum_dtype == jnp.bfloat16)
+def accumulate_work(setup: Setup, leaf: LeafPlan, starts: bool) -> Work:
+    return work(setup, leaf, Accumulate(leaf.dtype, setup.sum_dtype == jnp.bfloat16, starts))
 
 
 def rounding_of(setup: Setup, leaf: LeafPlan) -> str | None:

@@ -16,15 +16,17 @@ def shrink(dtype: np.dtype) -> float:
     return 2.0 ** -(int(jnp.finfo(dtype).maxexp) * 7 // 10)
 
 
+def _share(row: Arrays, arrays: Arrays, name: str, dtype: np.dtype) -> Array:
+    # What has no weight may be a NaN: a dropped micro-batch, or the last step's sum.
+    weight = row[f"{name}_share"]
+    return jnp.where(weight != 0, arrays[name].astype(dtype) * weight, 0)
+
+
 def read_gradient(row: Arrays, arrays: Arrays, dtype: np.dtype) -> Array:
     """The gradient, joined with the sum of earlier micro-batches, times the row's factors."""
-
-    def share(name: str) -> Array:
-        # What has no weight may be a NaN: a dropped micro-batch, or the last step's sum.
-        weight = row[f"{name}_share"]
-        return jnp.where(weight != 0, arrays[name].astype(dtype) * weight, 0)
-
-    g = share(GRAD) + share(GRAD_SUM) if GRAD_SUM in arrays else arrays[GRAD].astype(dtype)
+    g = arrays[GRAD].astype(dtype)
+    if GRAD_SUM in arrays:
+        g = _share(row, arrays, GRAD, dtype) + _share(row, arrays, GRAD_SUM, dtype)
     for factor in ("grad_shrink", "grad_factor"):
         if factor in row:
             g *= row[factor]
@@ -59,6 +61,8 @@ class Accumulate(Program):
     """Adds a micro-batch to the sum."""
 
     stochastic: bool
+    #: Whether this is a cycle's first, which need not read the sum.
+    starts: bool
 
     @property
     def rewrites(self) -> tuple[str, ...]:
@@ -69,7 +73,9 @@ class Accumulate(Program):
         return (GRAD_SUM,) * self.stochastic
 
     def compute(self, row: Arrays, noise: Arrays, arrays: Arrays, smooth: bool) -> Arrays:
-        total = read_gradient(row, arrays, self.dtype)
+        total = _share(row, arrays, GRAD, self.dtype)
+        if not self.starts:
+            total += _share(row, arrays, GRAD_SUM, self.dtype)
         if noise:
             total = round_stochastically(total, jnp.bfloat16, noise[GRAD_SUM])
         return {GRAD_SUM: total}

@@ -48,10 +48,9 @@ def _finite(param: Array, dtype: np.dtype) -> Array:
     return param if jnp.iscomplexobj(param) else jnp.clip(param, -largest, largest)
 
 
-def _add(finish: Finish, param: Array, update: Array, smooth: bool) -> Array:
+def _add(finish: Finish, param: Array, update: Array) -> Array:
     """`optax.apply_updates` for one leaf, so that both interfaces give the same bits."""
-    # XLA may skip a cast whose result is widened again, which a residual would notice.
-    if param.dtype != finish.param_dtype or (finish.rounding == "compensated" and not smooth):
+    if param.dtype != finish.param_dtype:  # The backend has no such dtype.
         if finish.update_dtype == finish.param_dtype:
             update = round_to_nearest(update, finish.update_dtype)
         return round_to_nearest(param.astype(update.dtype) + update, finish.param_dtype)
@@ -138,7 +137,9 @@ class Step(Program):
             if finish.rounding == "stochastic":
                 near, rounded = target, round_stochastically(target, dtype, noise[noises.PARAM])
             else:
-                rounded = round_to_nearest(target, dtype)
+                # Nearest by bits: XLA may skip a cast whose result is widened again.
+                half = jnp.full_like(target, np.uint32(2**31), jnp.uint32)
+                rounded = round_stochastically(target, dtype, half)
                 near = jnp.minimum(jnp.abs(rounded), jnp.abs(p + exact))
             move = update = rounded - p
             if not finish.in_place:
@@ -147,7 +148,7 @@ class Step(Program):
                 room = rounding.leeway(near, move, dtype, finish.update_dtype)
                 room = jnp.maximum(room, row[CALLER_ROUNDS])
                 update += jnp.clip(p + exact - rounded, -room, room)
-        found = {UPDATE: update, PARAM: _add(finish, arrays[PARAM], move, smooth)}
+        found = {UPDATE: update, PARAM: _add(finish, arrays[PARAM], move)}
 
         new = found[PARAM].astype(self.dtype)
         if finish.rounding == "compensated":

@@ -7,8 +7,9 @@ import jax
 from jax import Array, lax
 
 KIND = "pinned_host"
-#: A part is at most this many bytes, unless one leaf is larger.
-_PART_BYTES = 2**26
+#: A part is one leaf, or small ones of up to this many bytes. XLA keeps two copies in
+#: flight, so with more arrays in a part both would go the same way.
+_PART_BYTES = 2**22
 
 
 def holds(x: Any) -> bool:
@@ -37,9 +38,10 @@ def store_like(tree: Any, model: Any) -> Any:
 
 
 def _parts(sizes: Sequence[int]) -> Iterator[list[int]]:
+    """By size, so that the part that comes in takes as long as the one that goes out."""
     part: list[int] = []
     taken = 0
-    for number, size in enumerate(sizes):
+    for number, size in sorted(enumerate(sizes), key=lambda pair: -pair[1]):
         if part and taken + size > _PART_BYTES:
             yield part
             part, taken = [], 0
@@ -51,11 +53,12 @@ def _parts(sizes: Sequence[int]) -> Iterator[list[int]]:
 def stream(
     run: Callable[[list[int], list[dict[str, Array]]], tuple[list[dict[str, Array]], Any]],
     leaves: Sequence[dict[str, Array]],
-) -> tuple[list[dict[str, Array]], list[Any]]:
+) -> tuple[dict[int, dict[str, Array]], list[Any]]:
     """Calls `run(numbers, leaves)` on a part of the leaves at a time, with all on the device.
 
     `run` returns new arrays for each leaf, which go back to where the old ones came from,
-    and anything else. This returns those arrays, and a list of the rest with an entry a part.
+    and anything else. This returns those arrays by number, and a list of the rest, both in
+    the order of the calls.
     """
     away = [{name: x for name, x in leaf.items() if holds(x)} for leaf in leaves]
     sizes = [sum(x.size * x.dtype.itemsize for x in own.values()) for own in away]
@@ -83,4 +86,4 @@ def stream(
         written |= zip(part, new, strict=True)
         others.append(other)
     note(store(returning(len(parts) - 1)))
-    return list(written.values()), others
+    return written, others

@@ -14,18 +14,22 @@ from optax_fused._backends.gpu.launches import LANES, Tuning, schedule
 from optax_fused._common.checks import with_standard_promotion
 from optax_fused._pipeline.program import GRAD, UPDATE, Program, combine
 
-#: Memory alone limits most kernels. With this few bytes to load for an element, arithmetic
-#: does too: smaller tiles let more blocks overlap the two, and turns spread a block's setup.
-_FEW_BYTES = 6
+#: A launch has 4 KB for its arguments.
+_MOST_POINTERS = 256
 
 
 def _tuning(program: Program, leaf: Leaf) -> Tuning:
+    leaves = min(_MOST_POINTERS // len({*leaf, *program.writes}), 64)
     if not program.writes:
-        return Tuning(tile=2048, most_turns=16, most_leaves=64, most_elements=2**29)
-    if sum(x.dtype.itemsize for x in leaf.values()) <= _FEW_BYTES:
-        return Tuning(tile=512, most_turns=8)
+        return Tuning(tile=2048, most_turns=16, most_leaves=leaves, most_elements=2**29)
+    # Memory alone limits most kernels. With few bytes that need unpacking, arithmetic does
+    # too: smaller tiles let more blocks overlap the two, and turns spread a block's setup.
+    dtypes = [x.dtype for x in leaf.values()]
+    is_packed = any(dtype.kind in "iu" or dtype.itemsize == 1 for dtype in dtypes)
+    if is_packed and sum(dtype.itemsize for dtype in dtypes) <= 8:
+        return Tuning(tile=512, most_turns=8, most_leaves=leaves)
     # Turns also spread the cost of reducing a block's totals.
-    return Tuning(most_turns=8 if program.totals else 1)
+    return Tuning(most_turns=8 if program.totals else 1, most_leaves=leaves)
 
 
 def _ragged_end(flat: Array) -> Array:
