@@ -1,6 +1,7 @@
-"""Eight virtual CPU devices, and seeded property tests."""
+"""Eight virtual CPU devices, cached compilations, and seeded property tests."""
 
 import os
+from pathlib import Path
 
 import hypothesis
 import jax
@@ -8,6 +9,8 @@ import jax
 # Several test processes share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 jax.config.update("jax_num_cpu_devices", 8)
+jax.config.update("jax_compilation_cache_dir", str(Path(__file__).parent.parent / ".jax_cache"))
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 hypothesis.settings.register_profile(
     "seeded",

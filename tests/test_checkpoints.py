@@ -1,5 +1,6 @@
 """A saved state restores whole, or not at all."""
 
+import collections
 import itertools
 
 import jax
@@ -8,12 +9,15 @@ import optax
 import pytest
 from support import (
     FORMATS,
+    SMALLEST,
     assert_close,
     assert_same_bits,
     assert_same_step,
     draw,
     each_format,
+    each_optimizer,
     gradients,
+    ours,
     stepper,
     train,
 )
@@ -110,7 +114,7 @@ def test_formats_that_swapped_leaves_raise_by_the_first_step(save, tmp_path):
         for labels in ({"bias": "low", "kernel": "default"}, {"bias": "default", "kernel": "low"})
     )
     restore = save(old.init(PARAMS), tmp_path)
-    with pytest.raises((ValueError, AttributeError)):
+    with pytest.raises(ValueError, match=r"convert_state|do not match"):
         of.step(new, PARAMS, restore(new.init(PARAMS)), PARAMS)
 
 
@@ -122,3 +126,32 @@ def test_an_optax_checkpoint_converts(save, tmp_path):
     params, state = save(train(old, start, grads[:2]), tmp_path)((start, old.init(start)))
     result, _ = train(new, params, grads[2:], state=of.convert_state(state, new, params))
     assert_close(result, train(old, start, grads)[0])
+
+
+@each_format
+@each_library
+def test_a_restore_by_name_gives_each_leaf_its_own_clock_scales_and_bits(moments, save, tmp_path):
+    Saved, Reordered = (collections.namedtuple("Model", names) for names in ("w b", "b w"))
+    tx, params = of.adamw(0.1, moments=moments), draw(0, {"w": (256,), "b": (256,)}, jnp.bfloat16)
+    grads = {"w": params["w"] * 100, "b": params["b"] / 100}
+    _, state = train(tx, Saved(**params), [Saved(**grads), Saved(grads["w"], None)])
+    restored = save(state, tmp_path)(tx.init(Reordered(**params)))
+    first, second = (
+        train(tx, kind(**params), [kind(**grads)] * 2, state=own)[0]._asdict()
+        for kind, own in ((Saved, state), (Reordered, restored))
+    )
+    assert_same_bits(first, second)
+
+
+@each_optimizer
+@pytest.mark.parametrize("offload, save", [(False, save_with_orbax), (True, save_with_flax)])
+def test_a_run_with_every_option_resumes_in_mid_cycle(name, offload, save, tmp_path):
+    narrow = dict.fromkeys(("accumulate_dtype", "ema_dtype"), jnp.bfloat16)
+    options = {"groups": {"ice": {"frozen": True}}, "labels": {"bias": "ice", "kernel": "default"}}
+    options |= {"accumulate": 2, "ema": 0.5, "stats": True, "offload": offload, **narrow}
+    tx = ours(name, moments=SMALLEST[name], **options)
+    step = stepper(tx)
+    params, state = train(tx, PARAMS, GRADS[:3], step=step)
+    restored = save((params, state), tmp_path)((PARAMS, tx.init(PARAMS)))
+    resumed = train(tx, restored[0], GRADS[:3], state=restored[1], step=step)
+    assert_same_bits(resumed, train(tx, params, GRADS[:3], state=state, step=step))

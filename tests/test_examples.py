@@ -52,15 +52,16 @@ def test_language_model_trains_and_survives_a_kill(tmp_path):
 
 
 @pytest.mark.download
-def test_finetune_gpt2(tmp_path):
+@pytest.mark.parametrize("options, megabytes", [([], 819), (["--lora", 4, "--rate", 1e-3], 3)])
+def test_finetune_gpt2(options, megabytes, tmp_path):
     text, saved = tmp_path / "manual.txt", tmp_path / "tuned.msgpack"
     text.write_text(" ".join(topics["specialnames"].split()), encoding="utf-8")
-    options = ["--model", "distilbert/distilgpt2", "--steps", 6, "--batch", 2, "--context", 32]
-    output = python("-m", "examples.finetune_gpt2", text, *options, "--save", saved)
+    options = [*options, "--model", "distilbert/distilgpt2", "--steps", 3, "--context", 32]
+    output = python("-m", "examples.finetune_gpt2", text, *options, "--ema", 0.5, "--save", saved)
     ((before, after),) = losses(output)
     # Untrained weights would give 10.8.
     assert after < before < 6
-    assert "491 MB saved" in output and saved.stat().st_size > 3e8
+    assert f"average: {megabytes} MB" in output and saved.stat().st_size > 3e8
 
 
 @pytest.mark.parametrize("options", [[], ["--float16"]])

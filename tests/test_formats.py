@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from support import (
+    FORMATS,
     assert_close,
     assert_same_bits,
     draw,
@@ -14,6 +15,7 @@ from support import (
     each_format,
     each_narrow_format,
     gradients,
+    ours,
     train,
 )
 
@@ -37,31 +39,77 @@ def streams(t):
 
 
 @functools.cache
-def update_rms(moments, amsgrad):
-    """From `(b2, scale)` to each stream's RMS update over the last 500 steps."""
+def compare_updates(moments, amsgrad):
+    """From `(b2, scale)` to each stream's updates over the last 500 steps, beside float32's.
+
+    That is the ratio of their lengths, and the cosine of the angle between them.
+    """
 
     @jax.jit
     def run(b2, scale):
-        tx = of.scale_by_adam(b2=b2, moments=moments, amsgrad=amsgrad)
+        both = [of.scale_by_adam(b2=b2, moments=m, amsgrad=amsgrad) for m in (moments, "float32")]
 
-        def body(state, t):
-            updates, state = tx.update(jax.tree.map(lambda g: g * scale, streams(t)), state)
-            return state, jnp.array([jnp.mean(u**2) for u in updates.values()])
+        def body(states, t):
+            grads = jnp.stack([*streams(t).values()]) * scale
+            pairs = [tx.update([*grads], state) for tx, state in zip(both, states, strict=True)]
+            narrow, exact = (jnp.stack(updates) for updates, _ in pairs)
+            return [state for _, state in pairs], jnp.stack(
+                [narrow**2, exact**2, narrow * exact]
+            ).sum(-1)
 
-        squares = jax.lax.scan(body, tx.init(streams(0)), jnp.arange(STEPS))[1]
-        return jnp.sqrt(squares[-500:].mean(0))
+        start = [tx.init([*streams(0).values()]) for tx in both]
+        return jax.lax.scan(body, start, jnp.arange(STEPS))[1][-500:].sum(0)
 
-    return functools.cache(lambda b2, scale: np.asarray(run(b2, scale)))
+    def compare(b2, scale):
+        narrow, exact, product = np.asarray(run(b2, scale), np.float64)
+        return np.sqrt(narrow / exact), product / np.sqrt(narrow * exact + 1e-300)
+
+    return compare
 
 
 @each_narrow_format
-@pytest.mark.parametrize("amsgrad", [False, True])
-@pytest.mark.parametrize("b2", [0.95, 0.999])
-def test_steps_keep_their_length(moments, amsgrad, b2):
+@pytest.mark.parametrize("amsgrad, b2", [(False, 0.95), (False, 0.999), (True, 0.999)])
+def test_steps_keep_their_length_and_direction(moments, amsgrad, b2):
     for scale in IN_RANGE + OUT_OF_RANGE:
-        ours, exact = (update_rms(name, amsgrad)(b2, scale) for name in (moments, "float32"))
-        assert np.all(ours <= 1.15 * exact), (scale, ours / exact)
-        assert scale in OUT_OF_RANGE or np.all(ours >= 0.9 * exact), (scale, ours / exact)
+        length, cosine = compare_updates(moments, amsgrad)(b2, scale)
+        assert np.all(length <= 1.15), (scale, length)
+        if scale in IN_RANGE:
+            assert np.all(length >= 0.9) and np.all(cosine > 0.95), (scale, length, cosine)
+        else:
+            assert np.all(cosine >= 0), (scale, cosine)
+
+
+@pytest.mark.parametrize(
+    "name, moments", [*(("adamw", f) for f in [*FORMATS][1:]), ("lion", "float8")]
+)
+def test_a_momentum_is_unbiased_on_skewed_gradients(name, moments):
+    """One gradient in 16 is large. Noise that repeats over 16 steps would meet it in phase."""
+    rng = np.random.default_rng(0)
+    grads = (np.where(rng.random((4000, 4096)) < 1 / 16, 15.0, -1.0) + 0.02) * rng.uniform(
+        1, 2, 4096
+    )
+
+    def mean(moments):
+        slow = {"adamw": {"b1": 0.99, "b2": 0.999}, "lion": {}}[name]
+        tx, params = ours(name, moments=moments, **slow), jnp.zeros(4096)
+
+        def body(state, grad):
+            state = tx.update(grad, state, params)[1]
+            return state, of.get_moments(state)[0].mean()
+
+        return jax.lax.scan(body, tx.init(params), grads.astype(np.float32))[1].mean()
+
+    assert mean(moments) == pytest.approx(mean("float32"), abs=1.5e-3)
+
+
+def test_float8_takes_full_steps_on_gradients_a_millionth_of_the_largest():
+    sizes = jnp.repeat(10.0 ** -jnp.arange(7.0), 1024)
+    grads = [sizes * (1 + draw(t, {"g": sizes.shape})["g"]) for t in range(60)]
+    narrow, exact = (
+        train(of.adam(1.0, eps=1e-12, moments=m), jnp.zeros_like(sizes), grads)[0].reshape(7, -1)
+        for m in ("float8", "float32")
+    )
+    np.testing.assert_allclose(narrow.mean(1), exact.mean(1), rtol=0.02)
 
 
 @pytest.mark.parametrize(

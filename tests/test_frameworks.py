@@ -6,6 +6,7 @@ import sys
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from jax.sharding import AxisType
 from support import assert_close, compilations, draw, each_format, train
@@ -14,6 +15,7 @@ import optax_fused as of
 
 pytest.importorskip("flax")
 import equinox as eqx
+import orbax.checkpoint as ocp
 from flax import linen, nnx
 from flax.training import train_state
 
@@ -163,3 +165,58 @@ def test_a_module_that_holds_an_optimizer_is_changed_in_place():
 def test_importing_the_package_does_not_import_flax():
     program = "import sys, optax_fused; sys.exit('flax' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0
+
+
+@pytest.mark.parametrize("wrapper", [nnx.Optimizer, fused.Optimizer])
+def test_nnx_with_the_options_of_a_loop(wrapper):
+    labels = {"bias": "ice", "kernel": "default"}
+    options = {"accumulate": 2, "ema": 0.5, "stats": True, "groups": {"ice": {"frozen": True}}}
+    tx = of.chain(optax.sgd(1.0, 0.9), labels=labels, **options)
+    model = nnx.Linear(3, 2, rngs=nnx.Rngs(0))
+    optimizer, start = wrapper(model, tx, wrt=nnx.Param), model.kernel[...]
+    for _ in range(2):
+        nnx.jit(lambda m, o: o.update(m, jax.tree.map(jnp.ones_like, nnx.state(m))))(
+            model, optimizer
+        )
+    assert_close((model.kernel[...], model.bias[...]), (start - 1, np.zeros(2)))
+    assert_close(of.get_ema(optimizer)["kernel"][...], start - 0.5)
+    assert_close(of.get_stats(optimizer)["update_norms"]["kernel"][...], 6**0.5)
+
+
+def test_our_wrappers_round_last():
+    tx = optax.chain(of.adam(2e-3), optax.scale(0.5))
+    model = nnx.Dict(w=nnx.Param(jnp.full(2**15, 1.5, jnp.bfloat16)))
+    state = fused.TrainState.create(apply_fn=None, params={"w": model["w"][...]}, tx=tx)
+    fused.Optimizer(model, tx, wrt=nnx.Param).update(model, nnx.state(model))
+    for result in model["w"][...], state.apply_gradients(grads=state.params).params["w"]:
+        assert 1.5 - np.asarray(result, float).mean() == pytest.approx(1e-3, rel=0.05)
+
+
+@pytest.mark.skipif(not hasattr(nnx, "var_defaults"), reason="needs hijax Variables")
+@pytest.mark.parametrize("wrapper", [nnx.Optimizer, fused.Optimizer])
+def test_hijax_variables(wrapper):
+    results = []
+    for library, kind in (optax, nnx.Optimizer), (of, wrapper):
+        with nnx.var_defaults(hijax=True):
+            model = nnx.Linear(3, 2, rngs=nnx.Rngs(0))
+            optimizer = kind(model, library.adamw(0.1, b2=0.9), wrt=nnx.Param)
+            for _ in range(2):
+                optimizer.update(model, nnx.state(model))
+        results.append(model.kernel[...])
+    assert_close(*results)
+    of.set_hyperparams(optimizer, learning_rate=0.5)
+    assert (of.get_stats(optimizer)["count"], of.get_hyperparams(optimizer)["learning_rate"]) == (
+        2,
+        0.5,
+    )
+
+
+def test_a_checkpoint_of_nnx_converts_without_a_target(tmp_path):
+    model = nnx.Linear(3, 2, rngs=nnx.Rngs(0))
+    old = fused.Optimizer(model, adamw("float8"), wrt=nnx.Param)
+    old.update(model, nnx.state(model))
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "saved", nnx.state(old))
+    saved = ocp.StandardCheckpointer().restore(tmp_path / "saved")["opt_state"]
+    state = of.convert_state(saved, adamw("float32"), nnx.state(model, nnx.Param))
+    assert_close(*(jax.tree.leaves(of.get_moments(x)) for x in (state, old)))

@@ -118,9 +118,67 @@ def test_groups_follow_the_default_unless_they_have_a_value():
     assert rates() == [5, 1, 4]
 
 
-def test_the_state_outranks_the_constructors_numbers():
-    state = of.adamw(0.25).init(jnp.zeros(()))
-    assert rate_taken(stepper(of.adamw(9.0)), state)[0] == pytest.approx(0.25, rel=1e-5)
+KINDS = {
+    "number": lambda x: x,
+    "numpy": np.float64,
+    "array": jnp.float32,
+    "schedule": lambda x: schedules.linear(x, x, 5),
+    "function": lambda x: optax.constant_schedule(x),
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_optimizer_that_steps_decides_unless_a_value_is_set(kind):
+    old, new = (of.adamw(KINDS[kind](rate)) for rate in (0.25, 2.0))
+    step, state = stepper(new), old.init(jnp.zeros(()))
+    assert of.get_hyperparams(state)["learning_rate"] == 0.25
+    with compilations() as seen:
+        for change, expected in (
+            ({}, 2.0),
+            ({"learning_rate": 0.5}, 0.5),
+            ({"learning_rate": None}, 2.0),
+        ):
+            state = of.set_hyperparams(state, **change)
+            assert not change or of.get_hyperparams(state)["learning_rate"] == expected
+            taken, state = rate_taken(step, state)
+            assert taken == pytest.approx(expected, rel=1e-5)
+            assert of.get_hyperparams(state)["learning_rate"] == expected
+    assert seen.count("jit(step)") == 1
+
+
+def test_a_run_resumes_under_other_arguments_as_in_optax():
+    params, results = draw(0), []
+    for library, schedule in (
+        (of, schedules.warmup_cosine),
+        (optax, optax.warmup_cosine_decay_schedule),
+    ):
+        state = train(library.adamw(schedule(0.0, 0.1, 1, 3), b2=0.9), params, gradients(params))[1]
+        longer = library.adamw(schedule(0.0, 0.1, 1, 30), 0.5, 0.8, weight_decay=1.0)
+        results.append(train(longer, params, gradients(params), state=state)[0])
+    assert_close(*results)
+
+
+def test_a_group_that_hands_its_value_back_follows_the_default_again():
+    state = of.adamw(2.0, groups={"heir": {}}, labels="heir").init(draw(0))
+    state = of.set_hyperparams(
+        of.set_hyperparams(state, "heir", learning_rate=4.0), learning_rate=3.0
+    )
+    state = of.set_hyperparams(state, "heir", learning_rate=None)
+    assert of.get_hyperparams(state, "heir")["learning_rate"] == 3
+    assert (
+        of.get_hyperparams(of.set_hyperparams(state, learning_rate=None), "heir")["learning_rate"]
+        == 2
+    )
+
+
+def test_a_set_value_has_a_derivative():
+    tx = of.adamw(1.0)
+
+    def moved(rate):
+        state = of.set_hyperparams(tx.init(jnp.zeros(())), learning_rate=rate)
+        return of.step(tx, 1.0, state, jnp.zeros(()))[0]
+
+    assert jax.jit(jax.grad(moved))(0.3) == pytest.approx(-1, rel=1e-5)
 
 
 def test_a_value_is_set_in_each_optimizer_that_has_it():

@@ -42,7 +42,7 @@ interfaces = st.sampled_from(["step", "update"])
 LARGE_STEPS = {"learning_rate": 0.1, "weight_decay": 0.5}
 
 
-@pytest.mark.parametrize("name", ["adamw", "adam", "scale_by_adam"])
+@pytest.mark.parametrize("name", ["adamw", "adam", "scale_by_adam", "lion", "sgd"])
 def test_signature_starts_with_optaxs(name):
     ours, theirs = (
         [

@@ -1,8 +1,20 @@
 """Every promise about NaN and infinity, at sizes where compilers vectorise and call libraries."""
 
 import jax.numpy as jnp
+import optax
 import pytest
-from support import assert_same_bits, draw, each_format, gradients, stepper, train
+from support import (
+    SMALLEST,
+    assert_close,
+    assert_only_skipped,
+    assert_same_bits,
+    draw,
+    each_format,
+    gradients,
+    ours,
+    stepper,
+    train,
+)
 
 import optax_fused as of
 
@@ -45,3 +57,27 @@ def test_a_nan_harms_its_own_parameter_alone(moments, dtype, options):
         assert jnp.isnan(hit[name].ravel()[5])
         hit = poisoned(hit, name, 5, clean[name].ravel()[5])
     assert_same_bits(hit, clean)
+
+
+@pytest.mark.parametrize("name", ["lion", "sgd", "chain"])
+def test_every_rule_skips_a_nan_and_otherwise_shows_it(name):
+    params = draw(0, SHAPES, jnp.bfloat16)
+    grads = gradients(params, 1)[0]
+    guarded, plain = (ours(name, moments=SMALLEST[name], skip_nonfinite=x) for x in (True, False))
+    steps = [stepper(tx) for tx in (guarded, plain)]
+    for leaf in SHAPES:
+        bad, state = poisoned(grads, leaf, 5, jnp.nan), guarded.init(params)
+        result, after = steps[0](bad, state, params)
+        assert_same_bits(result, params)
+        assert_only_skipped(after, state)
+        result, _ = steps[1](bad, state, params)
+        assert jnp.isnan(result[leaf].ravel()[5])
+        assert sum(jnp.isnan(x).sum() for x in result.values()) == 1
+
+
+def test_multi_steps_recovers_from_a_nan():
+    tx, params = optax.MultiSteps(of.adamw(0.1, skip_nonfinite=True), 2), draw(0, SHAPES)
+    grads = gradients(params, 6)
+    result, state = train(tx, params, [poisoned(grads[0], "vector", 9, jnp.nan), *grads[1:]])
+    assert (of.get_stats(state)["count"], of.get_stats(state)["skipped"]) == (2, 1)
+    assert_close(result, train(tx, params, grads[2:])[0])

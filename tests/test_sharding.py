@@ -13,13 +13,16 @@ from jax.sharding import PartitionSpec as P
 from support import (
     HAS_GPU_KERNEL,
     KERNELS,
+    SMALLEST,
     assert_same_bits,
     assert_same_step,
     compilations,
     draw,
     each_backend,
     each_format,
+    each_optimizer,
     gradients,
+    ours,
     stepper,
     train,
 )
@@ -230,3 +233,53 @@ def test_programs_for_many_accelerators_lower_with_a_kernel_on_each_shard(kind, 
     assert {"cuda": "@mosaic_gpu", "tpu": "@tpu_custom_call"}[platform] in text
     assert "manual_computation" in text or DEVICES == 1
     assert not re.search("all_gather|all_to_all", text)
+
+
+@each_mesh
+@each_optimizer
+def test_the_options_of_a_loop_on_a_mesh(kind, name):
+    narrow = dict.fromkeys(("accumulate_dtype", "ema_dtype"), jnp.bfloat16)
+    tx = ours(
+        name, moments=SMALLEST[name], accumulate=2, ema=0.5, stats=True, clip_norm=1.0, **narrow
+    )
+    params, state = train(tx, PARAMS, GRADS[:1])
+    expected = train(tx, params, GRADS[1:], state=state)
+    sharded = jax.device_put(PARAMS, named(make_mesh(kind)))
+    wanted = of.state_shardings(tx, sharded)
+    for x, sharding in zip(*map(jax.tree.leaves, (tx.init(sharded), wanted)), strict=True):
+        assert x.sharding.is_equivalent_to(sharding, x.ndim)
+    step, grads = stepper(tx), jax.device_put(GRADS[1], named(make_mesh(kind)))
+    arguments = grads, jax.device_put(state, wanted), sharded
+    assert_same_step(step(*arguments), expected, move=0.125)
+    assert all(
+        n == "all-reduce" and size <= len(PARAMS) for n, size in collectives(step, *arguments)
+    )
+
+
+@pytest.mark.parametrize("name", ["lion", "chain"])
+def test_accumulation_and_a_later_scale_inside_a_users_shard_map(name):
+    own = ours(name, moments=SMALLEST[name], accumulate=2, ema=0.5, clip_norm=1.0, shardings=SPECS)
+    tx, mesh = optax.chain(own, optax.scale(0.5)), make_mesh("Auto")
+    params, state = train(tx, PARAMS, GRADS[:1])
+    step, shardings = mapped(tx, mesh, SPECS)
+    placed = jax.device_put((GRADS[1], state, params), (named(mesh), shardings, named(mesh)))
+    assert_same_step(step(*placed), train(tx, params, GRADS[1:], state=state), move=0.125)
+
+
+@each_mesh
+def test_lax_for_a_gpu_lowers_on_a_mesh(kind):
+    tx, params = (
+        adamw("float8", implementation="lax"),
+        jax.device_put(PARAMS, named(make_mesh(kind))),
+    )
+    traced = stepper(tx).trace(params, tx.init(params), params)
+    assert "stablehlo.gather" in traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
+def test_state_shardings_does_not_depend_on_a_jit_cache():
+    mesh = make_mesh("Auto")
+    tx = adamw("float32", shardings=named(mesh))
+    tx = optax.GradientTransformation(jax.jit(tx.init), tx.update)
+    for _ in range(2):
+        found = of.state_shardings(tx, jax.device_put(PARAMS, named(mesh, REPLICATED)))
+        assert {name: x.spec for name, x in found.moments["mu"].items()} == SPECS

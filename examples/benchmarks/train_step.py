@@ -26,6 +26,9 @@ CASES = [
     "packed16/bf16/step",
     "packed16/bf16/step:TrainState",
     "packed16/bf16/step:Optimizer",
+    "optax/f32/update+accumulate",
+    "float32/f32/step+accumulate",
+    "packed16/bf16/step+accumulate",
 ]
 
 
@@ -89,7 +92,9 @@ def main() -> None:
         size = (memory.argument_size_in_bytes + memory.temp_size_in_bytes) / 2**30
         device = timing.device_ms(advance, carry)[0]
         rows.append({"case": name, "wall ms": wall, "device ms": device, "GiB": size})
-        rows[-1] |= {"x speed": rows[0]["wall ms"] / wall, "x less memory": rows[0]["GiB"] / size}
+        baseline = cases.parse(name.partition(":")[0]).baseline
+        if other := next((row for row in rows if row["case"] == baseline), None):
+            rows[-1] |= {"x speed": other["wall ms"] / wall, "x less memory": other["GiB"] / size}
     timing.print_table(rows)
     if args.json:
         args.json.write_text(json.dumps(rows, indent=1) + "\n")

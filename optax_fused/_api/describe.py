@@ -58,7 +58,8 @@ def describe(tx: optax.GradientTransformation, params: Any) -> None:
         raise ValueError("tx holds no optimizer of optax_fused. Pass one, or a chain with one.")
 
     found: dict[paths.Path, tuple[str, ...]] = {}
-    sizes, moved = {}, 0
+    sizes: dict[paths.Path, int] = {}
+    moved = 0
     for note in notes:
         plans = [
             LeafPlan(path, 0, x.group, x.shape, x.dtype, x.dtype, widened(x.dtype), x.layout)

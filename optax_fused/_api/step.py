@@ -48,7 +48,8 @@ def _update(tx: Any, grads: Any, state: Any, params: Any, extra: Mapping[str, An
         if traced is not None and wide is grads:
             result = traced.run()
         else:
-            result = Updated(*tx.update(wide, given, params, **extra), params, {})
+            updates, new_state = tx.update(wide, given, params, **extra)
+            result = Updated(updates, new_state, params, {})
     if not rounds:
         return result
     result = result._replace(state=rounding_last.flagged(result.state, False))
@@ -87,7 +88,7 @@ def _hold_back(old: Any, new: Any, done: Any, extra: Mapping[str, Any]) -> tuple
     """
     (old_params, old_state), (params, state) = old, new
     before, ours = paths.flatten(old_params), find_states(state)
-    keep = {
+    keep: dict[paths.Path, Any] = {
         p: False for p, x in paths.flatten(params).items() if p not in done and x is not before[p]
     }
     if extra.get("active") is not None:

@@ -50,7 +50,8 @@ def _run_leaf(
         strides = strides_of(shape)
     block = _block_shape(shape)
 
-    dtypes = {name: x.dtype for name, x in leaf.items()} | {UPDATE: program.update_dtype}
+    dtypes: dict[str, Any] = {name: x.dtype for name, x in leaf.items()}
+    dtypes[UPDATE] = program.update_dtype
     # No TPU loads float16, so those arrays travel as their bits.
     passed = {n: jnp.uint16 if dtype == jnp.float16 else dtype for n, dtype in dtypes.items()}
     operands = {n: lax.bitcast_convert_type(x.reshape(shape), passed[n]) for n, x in leaf.items()}
@@ -104,7 +105,7 @@ def run(
     tasks: Sequence[Task], table: Table, leaves: Sequence[Leaf], *, interpret: bool = False
 ) -> Results:
     """XLA takes the totals: its launches cost next to nothing on a TPU."""
-    written = [
+    written: list[Leaf] = [
         _run_leaf(program, strides, interpret, table.only(row), leaf) if program.writes else {}
         for (program, strides, row), leaf in zip(tasks, leaves, strict=True)
     ]

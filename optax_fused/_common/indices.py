@@ -46,7 +46,7 @@ def take(vector: Array, positions: Sequence[int]) -> Array:
     return jnp.asarray(vector).at[np.array(positions, np.int32)].get(mode="promise_in_bounds")
 
 
-def put(vector: Array, positions: Sequence[int], values: Array) -> Array:
+def put(vector: Any, positions: Sequence[int], values: Array) -> Array:
     """`vector` with `values` at `positions`."""
     order = np.arange(len(vector)) + len(positions)
     order[list(positions)] = np.arange(len(positions))

@@ -116,7 +116,7 @@ class Recording:
         closed = jax.make_jaxpr(function)(*args)
         self._jaxpr, self._consts, self._args = closed.jaxpr, closed.consts, args
         self._atoms: dict[int, Any] = {}
-        self.inputs, self.outputs = map(self._names, (self._jaxpr.invars, self._jaxpr.outvars))
+        self.outputs = self._names(self._jaxpr.outvars)
 
     def _names(self, atoms: Sequence[Any]) -> list[int]:
         self._atoms |= {id(atom): atom for atom in atoms}

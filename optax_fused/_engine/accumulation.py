@@ -68,7 +68,7 @@ def take_micro_batch(
     def adding(starts: bool) -> Outcome:
         works = [passes.accumulate_work(setup, leaf, starts) for leaf in plan.leaves]
         keys = noise.fold(context.keys, counters.calls)
-        columns = shares | noise_columns(works, keys, context.count)
+        columns = shares | noise_columns(works, keys, context.step)
         written = dispatch.run(works, columns, only(leaves, GRAD, GRAD_SUM))[0]
         for own, leaf, arrays in zip(written, plan.leaves, leaves, strict=True):
             program = passes.step_program(setup, leaf, context.in_place)

@@ -84,7 +84,7 @@ def advance(
         in_place=in_place,
         values=values,
         rates=scalars.rate_and_decay(plan, values, controls),
-        count=count,
+        step=count,
         clocks=count - take(sat_out, numbers),
         keys=noise.fold(controls.seed, ids[numbers]),
         caller_rounds=counters.caller_rounds > 0,

@@ -12,7 +12,7 @@ from jax import Array
 
 from optax_fused._backends.base import Leaf
 from optax_fused._common import paths
-from optax_fused._common.checks import FLOAT32, is_narrow, widened
+from optax_fused._common.checks import FLOAT32, widened
 from optax_fused._common.indices import take
 from optax_fused._common.paths import Path
 from optax_fused._engine import dispatch
@@ -77,9 +77,8 @@ def init(options: Options, members: Any, params: Any, trained: Mapping[Path, Any
         if path not in mirrors:
             return leaf
         hint = hints[mirrors[path]]
-        leaf = placement.copy(
-            leaf, setup.member_dtype if leaf.dtype == FLOAT32 else leaf.dtype, hint
-        )
+        dtype = setup.member_dtype if leaf.dtype == FLOAT32 else leaf.dtype
+        leaf = placement.copy(leaf, jnp.dtype(dtype), hint)
         return host.store(leaf) if is_offloaded(setup, hint) else leaf
 
     anchor = next(iter(wide.values()), None)
@@ -104,7 +103,7 @@ def _store(
     keys = noise.fold(take(context.keys, owners), np.array([ids[p] for p in numbers], np.int32))
     own = {name: take(x, owners) for name, x in columns.items() if name == ACTIVE}
     leaves = [{GRAD: new[path], _KEPT: old[path]} for path in numbers]
-    written = dispatch.run(works, own | noise_columns(works, keys, context.count), leaves)[0]
+    written = dispatch.run(works, own | noise_columns(works, keys, context.step), leaves)[0]
     return {path: leaf[_KEPT] for path, leaf in zip(numbers, written, strict=True)}
 
 
@@ -141,7 +140,7 @@ def update(
     present = host.fetch(state)
     old, mirrors = paths.flatten(present), _mirrors(state, grads)
     narrow = {}
-    if is_narrow(context.plan.setup.member_dtype):
+    if context.plan.setup.member_dtype == jnp.bfloat16:
         own = paths.flatten(jax.eval_shape(members.init, _tree(model, grads)))
         narrow = {p: number_of[owner] for p, owner in mirrors.items() if own[p].dtype == FLOAT32}
     wide = paths.rebuild(present, lambda path, x: x.astype(FLOAT32) if path in narrow else x)
@@ -158,7 +157,7 @@ def update(
         return jnp.where(takes_part, new, old[path])
 
     update_at = paths.flatten(updates)
-    found = [update_at.get(path) for path in number_of]
+    found: list[Any] = [update_at.get(path) for path in number_of]
     return [
         jnp.zeros_like(grad)
         if paths.is_hole(x)

@@ -25,7 +25,7 @@ class Context(NamedTuple):
     #: The hyperparameters, and the columns for the rate and the decay.
     values: Arrays
     rates: Arrays
-    count: Array
+    step: Array
     #: The steps that each leaf has taken, and the key of its random bits.
     clocks: Array
     keys: Array
@@ -138,7 +138,7 @@ def take_step(
 
     programs = (passes.step_program(setup, leaf, context.in_place) for leaf in plan.leaves)
     works = [passes.work(setup, *pair) for pair in zip(plan.leaves, programs, strict=True)]
-    columns |= noise_columns(works, context.keys, context.count)
+    columns |= noise_columns(works, context.keys, context.step)
     written, totals = dispatch.run(works, columns, leaves)
 
     norms = None

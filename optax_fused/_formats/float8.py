@@ -65,7 +65,8 @@ class Float8(Format):
         return super().clamp_gradient(clamp(grad, self.gradient_limit))
 
     def next_scales(self, scales: Arrays, row: Arrays) -> dict[str, Array]:
-        peak, bounds = jnp.minimum(row["peak"], self.gradient_limit), []
+        peak = jnp.minimum(row["peak"], self.gradient_limit)
+        bounds: list[Array] = []
         for slot, name in zip(self.slots, self.scale_names, strict=True):
             if slot.kind == "maximum":
                 bounds.append(jnp.maximum(scales[name], bounds[-1]))

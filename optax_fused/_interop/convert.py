@@ -25,7 +25,7 @@ _PARTIAL = "or pass partial=True if the tree has changed"
 
 def _all_states(tree: Any, prefix: Path = ()) -> dict[Path, FusedState]:
     """Our states, those among the members of a chain included."""
-    found = {}
+    found: dict[Path, FusedState] = {}
     for path, state in find_states(tree).items():
         where = (*prefix, *paths.canonical(path))
         found |= {where: state} | _all_states(state.members, (*where, "members"))
@@ -193,6 +193,10 @@ def convert(state: Any, tx: Any, params: Any, partial: bool) -> Any:
     # Our schedules follow the optimizer's own count.
     for path in spare_counts:
         if path in old and counts and not is_true(old[path] != _nearest(path, counts)):
+            del old[path]
+    # `optax.inject_hyperparams` also keeps those of our arguments that Optax lacks.
+    for path in [path for path in old if path[-2:-1] == ("hyperparams",)]:
+        if path[-1] == "seed" or (path[-1] == "learning_rate_scale" and is_true(old[path] == 1)):
             del old[path]
     if old:
         raise ValueError(

@@ -98,9 +98,13 @@ class TracedUpdate:
     def _fill(self, tree: Any, values: Mapping[int, Array]) -> Any:
         return jax.tree.map(lambda x: values[x.name] if isinstance(x, _Name) else x, tree)
 
+    def _updated(self, values: Mapping[int, Array], stepped: dict[Path, Array]) -> Updated:
+        updates, state, params = self._fill(self._outputs, values)
+        return Updated(updates, state, params, stepped)
+
     def run(self) -> Updated:
         values = self._recording.run(self._recording.outputs)
-        return Updated(*self._fill(self._outputs, values), {})
+        return self._updated(values, {})
 
     def run_in_place(self) -> Updated | None:
         """Runs with all of our optimizers in place, or returns `None` if one is not last."""
@@ -124,7 +128,7 @@ class TracedUpdate:
                 stepped[leaf.path] = own[UPDATE] = own.pop(PARAM)
             pairs = zip(*map(jax.tree.leaves, (call.results, (state, written))), strict=True)
             values |= {name.name: x for name, x in pairs if name.name in produced}
-        result = Updated(*self._fill(self._outputs, values), stepped)
+        result = self._updated(values, stepped)
         # A leaf whose update is our own zero is not even read.
         params = paths.flatten(result.params)
         for call in calls:

@@ -24,7 +24,8 @@ def init_notes(tx: Any, params: Any) -> list[InitNote]:
 
 def notes_of(tx: Any, params: Any, states: Mapping[Path, FusedState]) -> dict[Path, InitNote]:
     """The note of the optimizer that each of these states belongs to."""
-    notes, result = init_notes(tx, params), {}
+    notes = init_notes(tx, params)
+    result: dict[Path, InitNote] = {}
     for path, state in states.items():
         identity = set(state.counters), stored(state).keys()
         fitting = [n for n in notes if ({n.setup.key}, n.trained.keys()) == identity]

@@ -49,7 +49,7 @@ def is_needed(state: Any, params: Any) -> bool:
 def flagged(state: Any, flag: bool) -> Any:
     def change(own: FusedState) -> FusedState:
         counters = counters_of(own)
-        return with_counters(own, counters._replace(caller_rounds=np.int32(flag)))
+        return with_counters(own, counters._replace(caller_rounds=jnp.int32(flag)))
 
     return map_states(change, state)
 

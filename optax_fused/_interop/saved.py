@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from optax_fused._common import paths
-from optax_fused._common.checks import is_traced, is_trainable
+from optax_fused._common.checks import is_traced, is_trainable, with_standard_promotion
 from optax_fused._common.paths import Path
 from optax_fused._interop.history import History
 from optax_fused._rules import RULES, Rule
@@ -53,8 +53,17 @@ def is_true(flag: Any) -> bool:
 
 
 def flatten(tree: Any) -> Flat:
-    leaves = paths.flatten(tree).items()
-    return {paths.canonical(path): leaf for path, leaf in leaves if not paths.is_hole(leaf)}
+    flat: Flat = {}
+    for path, leaf in paths.flatten(tree).items():
+        if paths.is_hole(leaf):
+            continue
+        if (names := paths.canonical(path)) in flat:
+            raise ValueError(
+                f"Two leaves have the path {paths.show(path)}, if their keys are read as text. "
+                "Give them distinct names."
+            )
+        flat[names] = leaf
+    return flat
 
 
 def names_only(path: Path) -> Path:
@@ -154,6 +163,7 @@ def optax_nodes(tree: Any) -> dict[Path, type]:
     return {paths.canonical(path): type(node) for path, node in nodes if is_alike(node)}
 
 
+@with_standard_promotion
 def split(
     tree: Any,
     order: Collection[Path],
@@ -183,7 +193,7 @@ def split(
         if not (version or is_optax):
             continue
         own = {path: x for path, x in _below(rest, where).items() if path[:1] != ("members",)}
-        if np.shape(own.get(("count",))):
+        if np.shape(own.get(("count",), 0)):
             raise ValueError(
                 f"state is a batch of {np.shape(own['count',])} states, as from pmap or vmap. "
                 "Convert one of them, or call convert_state under jax.vmap."

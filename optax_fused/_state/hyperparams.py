@@ -35,7 +35,7 @@ def range_of(name: str, rule: type[Rule]) -> Range:
     return {**OF_A_GROUP, **SHARED, **rule.ranges}[name]
 
 
-def is_function(value: Value) -> bool:
+def is_function(value: Any) -> bool:
     return callable(value) and not isinstance(value, Schedule)
 
 

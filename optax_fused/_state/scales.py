@@ -6,6 +6,7 @@ second page, also of fixed length, takes the leaves that the first has no room f
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -51,7 +52,8 @@ def write(scales: Arrays, ids: np.ndarray, values: Arrays) -> dict[str, Array]:
         return {}
     order = np.argsort(-ids).astype(np.int32)
     result = dict(scales)
-    for name, value in {**values, INDEX: np.stack([ids[order], order])}.items():
+    new: dict[str, Any] = {**values, INDEX: np.stack([ids[order], order])}
+    for name, value in new.items():
         length = _whole(scales, name).shape[-1]
         padding = [(0, 0)] * (value.ndim - 1) + [(0, length - len(ids))]
         padded = jnp.pad(value, padding).astype(np.int32 if name == INDEX else np.float32)

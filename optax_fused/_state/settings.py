@@ -79,6 +79,7 @@ def _split(x: Array) -> Array:
     return jnp.stack([high, middle, x - high - middle], -1)
 
 
+@jax.jit
 def _rewrite(settings: Settings, where: np.ndarray, new: Array) -> Settings:
     """The settings, with the places `where` of all records taken from `new`."""
     result, start, addends = {}, 0, _split(jnp.asarray(new))
@@ -124,7 +125,10 @@ def given(values: Mapping[str, Mapping[str, Value]], count: Array, then: Array) 
 def with_given(settings: Settings, setup: Setup, values: Array) -> Settings:
     """The settings, with the constructor's `values` for the next step."""
     column = np.arange(_SHAPE[1])
-    new = jnp.where(column == GIVEN, values[:, None, None], follows(setup)[:, None, None])
+    xp: Any = jnp if is_traced(values) else np
+    new = xp.where(
+        column == GIVEN, xp.asarray(values)[:, None, None], follows(setup)[:, None, None]
+    )
     where = np.broadcast_to(_FROM_CONSTRUCTOR, (len(values), *_SHAPE))
     return _rewrite(settings, where, new.astype(jnp.float32))
 
@@ -146,7 +150,8 @@ def with_records(settings: Settings, changes: Mapping[Key, Any]) -> Settings:
     """The settings, with what these records set."""
     order = keys(settings)
     where = np.array([key in changes for key in order])[:, None, None] & ~_FROM_CONSTRUCTOR
-    new = jnp.stack([changes.get(key, record(None)) for key in order])
+    xp: Any = jnp if is_traced(changes) else np
+    new = xp.stack([changes.get(key, record(None)) for key in order])
     return _rewrite(settings, where, new)
 
 
@@ -175,17 +180,16 @@ def resolve(
     return value, remainder
 
 
+@jax.jit
+def _next_values(settings: Settings, count: Array) -> list[Array]:
+    if count.ndim:  # The states of `vmap` and `pmap` have leading axes.
+        return jax.vmap(_next_values)(settings, count)  # type: ignore[no-any-return]
+    last = records(settings)[:, -1]
+    return list(resolve(settings, count, last[:, FOLLOWS] > 0, last[:, GIVEN], last[:, GIVEN])[0])
+
+
 @with_standard_promotion
 def next_values(settings: Settings, count: Array) -> dict[Key, Array]:
     """What the next step will use, if its constructor is that of the last."""
-
-    def one(settings: Settings, count: Array) -> Array:
-        last = records(settings)[:, -1]
-        return resolve(settings, count, last[:, FOLLOWS] > 0, last[:, GIVEN], last[:, GIVEN])[0]
-
-    # The states of `vmap` and `pmap` have leading axes.
-    for _ in range(np.ndim(count)):
-        one = jax.vmap(one)
     plain = {group: {key: array} for group, key, array in _arrays(settings)}
-    values = one(plain, count)
-    return {key: values[..., i] for i, key in enumerate(keys(settings))}
+    return dict(zip(keys(settings), _next_values(plain, count), strict=True))
