@@ -83,10 +83,10 @@ def main() -> None:
         model, state, scale, loss = train_step(model, state, scale, batch)
         losses.append(float(loss))
 
-    whole = sum(x.nbytes for x in jax.tree.leaves(state))
-    local = sum(x.addressable_data(0).nbytes for x in jax.tree.leaves(state))
+    whole = sum(x.nbytes for x in jax.tree.leaves(state.moments))
+    local = sum(x.addressable_data(0).nbytes for x in jax.tree.leaves(state.moments))
     print(f"loss {losses[0]:.3f} -> {losses[-1]:.3f} on {mesh.size} devices")
-    print(f"optimizer state: {local / 1e3:.0f} kB of {whole / 1e3:.0f} kB on each")
+    print(f"moments: {local / 1e3:.0f} kB of {whole / 1e3:.0f} kB on each")
     print(f"skipped {of.get_stats(state)['skipped']} steps, loss scale {scale:.0f}")
 
 

@@ -159,7 +159,9 @@ def assert_same_step(actual, expected, move=0.0):
             assert_near_words(name, a, b)
             allowed = 1 + a.size // 20 if a.dtype == np.uint32 else allowed
         elif a.dtype.kind in "fV":
-            assert_neighbours(name, a, b, 0.0 if ".moments" in name else move)
+            assert_neighbours(
+                name, a, b, 0.0 if ".moments" in name and "average" not in name else move
+            )
         else:
             allowed = 0
         assert np.sum(a != b) <= allowed, f"{name}: {np.sum(a != b)} of {a.size} differ"

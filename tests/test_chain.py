@@ -121,3 +121,23 @@ def test_hyperparameters_reach_ours_among_the_members_and_a_scale_applies_once()
 def test_works_without_the_parameters():
     tx = of.chain(optax.sgd(0.5, 0.9), clip_norm=1.0)
     assert tx.update(jnp.full(4, 3.0), tx.init(jnp.ones(4)))[0].tolist() == [-0.25] * 4
+
+
+@pytest.mark.parametrize(
+    "option", [{"ema": 0.5}, {"accumulate": 2}, {"offload": True}, {"param_rounding": "nearest"}]
+)
+def test_an_option_that_cannot_work_from_within_raises(option):
+    with pytest.raises(ValueError, match=f"Pass {next(iter(option))}= to optax_fused.chain"):
+        of.chain(optax.clip(1.0), of.adamw(0.1, **option)).init(PARAMS)
+
+
+def test_ours_among_the_members_keeps_its_own_clocks_and_scales():
+    alone = of.adamw(0.1, moments="float8")
+    grads = [GRADS[0], *[GRADS[1] | {"kernel": None}] * 20, GRADS[2]]
+    assert_close(*(train(tx, PARAMS, grads)[0] for tx in (of.chain(alone), alone)))
+
+
+def test_a_gradient_of_none_needs_the_parameters():
+    for tx in of.chain(optax.adam(0.1)), of.sgd(0.1, accumulate=2):
+        with pytest.raises(ValueError, match=r"gradient of bias is None.*state, params"):
+            tx.update(PARAMS | {"bias": None}, tx.init(PARAMS))

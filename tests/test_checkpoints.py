@@ -107,15 +107,16 @@ def test_another_format_or_other_leaves_raise(save, tmp_path):
             pytest.fail(f"state {source} was restored as state {target}")
 
 
-@each_library
-def test_formats_that_swapped_leaves_raise_by_the_first_step(save, tmp_path):
+def test_formats_that_swapped_leaves_raise_by_the_first_step_and_convert(tmp_path):
     old, new = (
         of.adamw(0.1, groups={"low": {"moments": "packed16"}}, labels=labels)
         for labels in ({"bias": "low", "kernel": "default"}, {"bias": "default", "kernel": "low"})
     )
-    restore = save(old.init(PARAMS), tmp_path)
-    with pytest.raises(ValueError, match=r"convert_state|do not match"):
-        of.step(new, PARAMS, restore(new.init(PARAMS)), PARAMS)
+    _, state = train(old, PARAMS, GRADS[:1])
+    with pytest.raises(ValueError, match=r"other parameters or groups.*convert_state"):
+        of.step(new, PARAMS, save_with_orbax(state, tmp_path)(new.init(PARAMS)), PARAMS)
+    saved = serialization.msgpack_restore(serialization.to_bytes(state))
+    assert_close(of.get_moments(of.convert_state(saved, new, PARAMS)), of.get_moments(state), 0.25)
 
 
 @each_library

@@ -208,7 +208,7 @@ def test_a_leaf_that_sat_out_keeps_its_step_under_optaxs_one_clock():
 @pytest.mark.parametrize(
     "old, new, message",
     [
-        (of.adamw(0.1), of.lion(0.1), "no moments of lion"),
+        (of.adamw(0.1), of.lion(0.1), "At bias, state has no moments.*for lion"),
         (of.adamw(0.1, ema=0.9), of.adamw(0.1), "average of bias.*ema="),
         (of.adamw(0.1, accumulate=2), of.adamw(0.1), "1 micro-batches.*accumulate="),
         (optax.adabelief(0.1), of.adamw(0.1), "no moments of adamw"),
@@ -258,3 +258,47 @@ def test_a_conversion_under_vmap():
         return of.get_hyperparams(of.convert_state(state, new, PARAMS))["learning_rate"]
 
     assert jax.jit(moments)(jnp.array([1.0, 2.0])).tolist() == [1, 2]
+
+
+@pytest.mark.parametrize("to_chain", [True, False])
+def test_the_loops_state_moves_between_a_rule_and_a_chain(to_chain):
+    options = {"ema": 0.5, "accumulate": 2, "clip_norm": 1.0}
+    pair = of.adamw(0.1, b2=0.9, **options), of.chain(optax.adamw(0.1, b2=0.9), **options)
+    old, new = pair if to_chain else pair[::-1]
+    start = of.set_hyperparams(old.init(PARAMS), learning_rate_scale=0.5)
+    params, state = train(old, PARAMS, GRADS[:3], state=start)
+    runs = (new, of.convert_state(state, new, params)), (old, state)
+    ends = [train(tx, params, GRADS[3:], state=own) for tx, own in runs]
+    assert_close(*((result, of.get_ema(own)) for result, own in ends))
+
+
+def test_a_set_scale_moves_between_a_rule_and_a_chain():
+    rule, chain = of.adamw(0.1), of.chain(optax.adamw(0.1))
+    state = of.set_hyperparams(rule.init(PARAMS), learning_rate_scale=0.5)
+    for tx in chain, rule:
+        state = of.convert_state(state, tx, PARAMS)
+        assert of.get_hyperparams(state)["learning_rate_scale"] == 0.5
+
+
+def test_the_members_of_a_chain_follow_a_changed_tree_only_if_asked():
+    whole = of.chain(optax.adabelief(0.1), ema=0.5)
+    frozen = of.chain(
+        optax.adabelief(0.1), ema=0.5, groups={"a": {"frozen": True}, "b": {}}, labels=LABELS
+    )
+    for old, new in (whole, frozen), (frozen, whole):
+        _, state = train(old, PARAMS, GRADS[:2])
+        with pytest.raises(ValueError, match="partial=True"):
+            of.convert_state(state, new, PARAMS)
+        converted = of.convert_state(state, new, PARAMS, partial=True)
+        assert_same_bits(*(s.members[0][0].mu["kernel"] for s in (converted, state)))
+    plain = of.chain(optax.adabelief(0.1))
+    with pytest.raises(ValueError, match=r"At new.*partial=True"):
+        of.convert_state(plain.init(PARAMS), plain, PARAMS | {"new": jnp.ones(2)})
+
+
+def test_a_leaf_that_changes_its_rule_keeps_its_average():
+    _, state = train(of.adamw(0.1, ema=0.5), PARAMS, GRADS)
+    tx = of.adamw(0.1, ema=0.5, groups={"a": {"rule": "lion"}, "b": {}}, labels=LABELS)
+    converted = of.convert_state(state, tx, PARAMS, partial=True)
+    assert_same_bits(of.get_ema(converted), of.get_ema(state))
+    assert clocks(converted) == [0, 6]

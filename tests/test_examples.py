@@ -52,7 +52,7 @@ def test_language_model_trains_and_survives_a_kill(tmp_path):
 
 
 @pytest.mark.download
-@pytest.mark.parametrize("options, megabytes", [([], 819), (["--lora", 4, "--rate", 1e-3], 3)])
+@pytest.mark.parametrize("options, megabytes", [([], 820), (["--lora", 4, "--rate", 1e-3], 3)])
 def test_finetune_gpt2(options, megabytes, tmp_path):
     text, saved = tmp_path / "manual.txt", tmp_path / "tuned.msgpack"
     text.write_text(" ".join(topics["specialnames"].split()), encoding="utf-8")

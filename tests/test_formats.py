@@ -97,7 +97,7 @@ def test_a_momentum_is_unbiased_on_skewed_gradients(name, moments):
             state = tx.update(grad, state, params)[1]
             return state, of.get_moments(state)[0].mean()
 
-        return jax.lax.scan(body, tx.init(params), grads.astype(np.float32))[1].mean()
+        return float(jax.lax.scan(body, tx.init(params), grads.astype(np.float32))[1].mean())
 
     assert mean(moments) == pytest.approx(mean("float32"), abs=1.5e-3)
 

@@ -108,12 +108,14 @@ def test_nnx_optimizers(moments, kind):
     assert_close(*results)
 
 
-@each_format
+@pytest.mark.parametrize("moments", ["float32", "packed16", "chain", "sgd"])
 def test_equinox_filtered_trees(moments):
     # Besides arrays, it holds functions, Python numbers and a key.
     layers = [eqx.nn.MLP(3, 1, 8, 1, key=jax.random.key(0)), eqx.nn.Dropout(0.1, inference=True)]
     model = eqx.nn.Sequential(layers), jax.random.key(1)
-    tx = adamw(moments, mask=lambda params: jax.tree.map(lambda x: x.ndim > 1, params))
+    options = {"mask": lambda params: jax.tree.map(lambda x: x.ndim > 1, params)}
+    others = {"chain": of.chain(optax.trace(0.5), of.sgd(0.1)), "sgd": of.sgd(0.1, **options)}
+    tx = others.get(moments) or adamw(moments, **options)
 
     @eqx.filter_jit(donate="all")
     def train_step(carry):

@@ -55,6 +55,13 @@ def test_the_average_is_optaxs_incremental_update(name, interface, wrap):
     assert_close(of.get_ema(state), expected)
 
 
+def test_the_average_goes_on_for_an_inactive_leaf_and_past_a_reset_count():
+    tx, params = of.sgd(1.0, ema=0.5), {"a": jnp.ones(()), "b": jnp.ones(())}
+    params, state = train(tx, params, [params, {"a": 0.0, "b": None}])
+    _, state = train(tx, params, [params], state=optax.tree.set(state, count=jnp.int32(0)))
+    assert of.get_ema(state) == {"a": 0.125, "b": 0.125}
+
+
 def test_a_bfloat16_average_follows_a_slow_decay():
     tx, params = of.sgd(0.0, ema=0.999, ema_dtype=jnp.bfloat16), jnp.ones(8192, jnp.bfloat16)
     _, state = train(tx, params, [params])
@@ -129,6 +136,24 @@ def test_the_updates_norm_is_taken_before_rounding_and_leaves_out_an_inactive_le
     )
 
 
+def test_the_norms_show_which_gradient_was_nan():
+    _, state = train(
+        of.adam(0.1, stats=True), PARAMS, [PARAMS | {"kernel": PARAMS["kernel"] * jnp.nan}]
+    )
+    assert jax.tree.map(jnp.isnan, of.get_stats(state)["grad_norms"]) == {
+        "bias": False,
+        "kernel": True,
+    }
+
+
+def test_a_chain_offloads_all_that_is_large():
+    tx = of.chain(optax.scale_by_lbfgs(2), of.adamw(0.1), offload=True, skip_nonfinite=True)
+    state, layout = train(tx, PARAMS, GRADS[:1])[1], of.state_shardings(tx, PARAMS)
+    for x, sharding in zip(*map(jax.tree.leaves, (state, layout)), strict=True):
+        assert x.sharding.memory_kind == sharding.memory_kind
+        assert x.size < 64 * 80 or sharding.memory_kind == "pinned_host"
+
+
 def test_an_option_that_is_off_adds_no_state():
     state = of.adamw(0.1).init(PARAMS)
     assert (set(state.moments), state.extras, state.scales) == ({"mu", "nu"}, {}, {})
@@ -146,9 +171,12 @@ def test_an_offloaded_run_is_the_same_run(name, monkeypatch):
     params = jax.device_put(params, jax.devices()[0])
     options = {"moments": SMALLEST[name], "ema": 0.5, "clip_norm": 1.0, "accumulate": 2}
     tx, grads = ours(name, offload=True, **options), gradients(params, 4)
+    step = jax.jit(lambda p, s, g: of.step(tx, g, s, p), donate_argnums=(0, 1))
+    result, state = jax.tree.map(jnp.copy, params), tx.init(params)
     with compilations() as seen:
-        result, state = train(tx, params, grads, step=stepper(tx, donate_argnums=1))
-    assert seen.count("jit(step)") == 1
+        for one in grads:
+            result, state = step(result, state, one)
+    assert seen.count("jit(<lambda>)") == 1
     expected = train(ours(name, **options), params, grads)
     assert_same_bits((result, state), expected)
     for own in state, tx.init(params), of.state_shardings(tx, params):

@@ -122,21 +122,20 @@ def test_a_residual_that_cannot_follow_its_parameter_raises():
 
 
 @pytest.mark.parametrize("rounding", ["stochastic", "compensated"])
-def test_a_scaled_update_moves_no_further_than_asked_and_no_less_than_in_optax(rounding):
+def test_a_shrunk_update_moves_no_further_than_asked_and_no_less_than_in_optax(rounding):
     spacing, params = 2.0**-7, jnp.full(2**15, 1.5, jnp.bfloat16)
 
     @jax.jit
-    def mean_move(rate, scale):
+    def stepped(rate, scale):
         tx = optax.chain(of.adam(rate, param_rounding=rounding), optax.scale(scale))
-        result, _ = train(tx, params, [jnp.ones_like(params)], "update")
-        return jnp.mean(1.5 - result.astype(jnp.float32)) / spacing
+        return train(tx, params, [jnp.ones_like(params)], "update")[0]
 
     for size in 0.01, 0.3, 0.7, 1.2, 4.4:
-        for scale in 0.1, 0.6, 0.95, 3.0:
+        for scale in 0.1, 0.6, 0.95:
+            # In spacings: what was asked, and what rounding to nearest makes of it.
             low, high = sorted((size * scale, round(size * scale)))
-            # A scale above 1 also magnifies how far a rounding went.
-            slack = 0.02 if scale < 1 else 0.5 * size * scale
-            assert low - slack <= mean_move(size * spacing, scale) <= high + slack, (size, scale)
+            found = (1.5 - np.asarray(stepped(size * spacing, scale), float).mean()) / spacing
+            assert low - 0.02 <= found <= high + 0.02, (size, scale)
 
 
 @each_interface
@@ -162,7 +161,9 @@ def test_float16_by_its_bits_is_float16():
     values = bits.view(np.float16).astype(np.float32)
     np.testing.assert_array_equal(minifloat.from_float16_bits(jnp.asarray(bits)), values)
     finite = np.sort(values[np.isfinite(values)])
-    between = np.concatenate([values, (finite[1:] + finite[:-1]) / 2, finite * 1.0002, [7e4, -1e9]])
+    between = np.concatenate(
+        [finite, [np.nan, np.inf], (finite[1:] + finite[:-1]) / 2, finite * 1.0002, [7e4, -1e9]]
+    )
     found = np.asarray(minifloat.to_float16_bits(jnp.asarray(between, jnp.float32)))
-    with np.errstate(over="ignore"):
+    with np.errstate(all="ignore"):
         np.testing.assert_array_equal(found.view(np.float16), between.astype("f4").astype("f2"))

@@ -135,3 +135,15 @@ def test_skip_and_active_hold_for_the_other_transformations(tx):
 def test_an_extra_argument_that_would_be_dropped_raises(tx, name):
     with pytest.raises(ValueError, match=f"{name}= would have no effect.*optax_fused.chain"):
         of.step(tx, PARAMS, tx.init(PARAMS), PARAMS, **{name: 1})
+
+
+def test_a_skipped_last_micro_batch_stays_out_of_the_other_states():
+    tx = optax.chain(optax.trace(0.5), of.sgd(1.0, accumulate=2))
+    params, state = train(tx, jnp.zeros(2), [jnp.ones(2)], skip=False)
+    params, state = train(tx, params, [jnp.full(2, jnp.nan)], state=state, skip=True)
+    assert (params.tolist(), state[0].trace.tolist()) == ([-1, -1], [1, 1])
+
+
+def test_a_weight_under_multi_steps_raises():
+    with pytest.raises(ValueError, match=r"batch_weight=.*accumulate="):
+        train(optax.MultiSteps(of.sgd(1.0), 2), PARAMS, GRADS, batch_weight=3.0)

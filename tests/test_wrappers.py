@@ -122,3 +122,9 @@ def test_a_wrapped_kernel_writes_the_parameters_in_place(name):
     calls = [line for line in text.splitlines() if "@tpu_custom_call" in line]
     assert calls
     assert all(line.count("stablehlo.output_operand_alias") == 3 for line in calls)
+
+
+@pytest.mark.parametrize("tx", [of.sgd(0.1), of.chain(optax.adam(0.1)), of.lion(0.1, stats=True)])
+def test_tree_map_params_takes_a_second_tree_for_every_optimizer(tx):
+    named = optax.tree_map_params(tx, lambda _, name: name, tx.init(MIXED), {n: n for n in MIXED})
+    assert not any(np.shape(x) == (32, 32) for x in jax.tree.leaves(named))

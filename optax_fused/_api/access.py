@@ -75,6 +75,10 @@ def get_hyperparams(state: Any, group: str | None = None) -> dict[str, Array]:
     return groups[group]
 
 
+def _like(model: Any, leaves: Mapping[paths.Path, Array]) -> Any:
+    return paths.rebuild(model, lambda path, _: leaves.get(path), holes=True)
+
+
 def get_stats(state: Any) -> dict[str, Any]:
     """Figures for logging. The norms are those of the last step taken.
 
@@ -93,10 +97,11 @@ def get_stats(state: Any) -> dict[str, Any]:
         stats |= {"stepped": counters.stepped > 0, "dropped": counters.dropped}
     if NORMS in own.extras:
         order = paths.ids(stored(own))
+        model = own.extras.get(LEAVES, next(iter(own.moments.values()), None))
         vectors = jnp.unstack(host.fetch(paths.unbox(own.extras[NORMS])), axis=-2)
         for name, vector in zip(("grad", "update", "param"), vectors, strict=True):
             norms = dict(zip(order, jnp.unstack(vector, axis=-1), strict=False))
-            stats[f"{name}_norms"] = paths.fill_holes(own.extras[LEAVES], norms)
+            stats[f"{name}_norms"] = _like(model, norms)
             stats.setdefault(f"{name}_norm", jnp.linalg.norm(vector, axis=-1))
     return stats
 

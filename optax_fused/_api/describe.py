@@ -62,7 +62,7 @@ def describe(tx: optax.GradientTransformation, params: Any) -> None:
     moved = 0
     for note in notes:
         plans = [
-            LeafPlan(path, 0, x.group, x.shape, x.dtype, x.dtype, widened(x.dtype), x.layout)
+            LeafPlan(path, 0, 0, x.group, x.shape, x.dtype, x.dtype, widened(x.dtype), x.layout)
             for path, x in note.leaves.items()
         ]
         found |= {leaf.path: _row(note.setup, leaf) for leaf in plans}

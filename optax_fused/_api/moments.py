@@ -14,7 +14,7 @@ from optax_fused._common.paths import Path
 from optax_fused._interop import saved
 from optax_fused._pipeline.program import AVERAGE
 from optax_fused._sharding import host
-from optax_fused._state.state import FusedState, stored
+from optax_fused._state.state import FusedState
 
 
 def _decoded(state: Any) -> dict[Path, list[Array]]:
@@ -35,11 +35,11 @@ def _decoded(state: Any) -> dict[Path, list[Array]]:
 
 
 def _tree(model: Any, leaves: Mapping[Path, Array]) -> Any:
-    def leaf(keys: Any, node: Any) -> Any:
+    def leaf(path: Path, node: Any) -> Any:
         hole = node if paths.is_hole(node) else optax.MaskedNode()
-        return leaves.get(paths.canonical(paths.plain(keys)), hole)
+        return leaves.get(paths.canonical(path), hole)
 
-    return jax.tree.map_with_path(leaf, model, is_leaf=paths.is_hole)
+    return paths.rebuild(model, leaf, holes=True)
 
 
 def _with_moments(state: FusedState) -> list[FusedState]:
@@ -59,7 +59,7 @@ def get_moments(state: Any) -> tuple[Any, Any]:
     for _ in range(np.ndim(paths.unbox(states[0].count))):
         decode = jax.vmap(decode)
     leaves = decode(states)
-    if not leaves and any(stored(own) for own in states):
+    if not leaves and any(jax.tree.leaves(own.members) for own in states):
         raise ValueError(
             "state holds no moments of ours. Those of a chain's members are in its `members`."
         )
@@ -80,8 +80,7 @@ def get_ema(state: Any, params: Any = None) -> Any:
       params: Fills in the leaves that have no average, such as frozen ones. Without it they
         are `optax.MaskedNode()`.
     """
-    found = (s for own in states_in(state) for s in _with_moments(own))
-    trees = [own.moments[AVERAGE] for own in found if AVERAGE in own.moments]
+    trees = [own.moments[AVERAGE] for own in states_in(state) if AVERAGE in own.moments]
     if not trees:
         raise ValueError("state holds no average. Make the optimizer with ema=, such as 0.999.")
     leaves = host.fetch({path: x for tree in trees for path, x in saved.flatten(tree).items()})

@@ -7,6 +7,7 @@ import optax
 from jax.sharding import NamedSharding
 
 from optax_fused._common import paths
+from optax_fused._engine.members import is_large
 from optax_fused._interop.notes import notes_of
 from optax_fused._sharding import host, placement
 from optax_fused._state.init import InitNote, is_offloaded
@@ -39,23 +40,21 @@ def state_shardings(tx: optax.GradientTransformation, params: Any) -> Any:
 
     def of_leaf(path: paths.Path, leaf: Any, note: InitNote | None = None) -> Any:
         owner = paths.owner(path, leaves)
-        if owner is None or leaves[owner].shape != leaf.shape:
+        if owner is None:
             return everywhere
         hint = note.leaves[owner].hint if note and owner in note.leaves else None
         is_usable = isinstance(known[owner], NamedSharding) if named else known[owner]
         sharding: Any = known[owner] if is_usable else everywhere
         if hint is not None and named:
             sharding = NamedSharding(getattr(hint, "mesh", named[0].mesh), placement.spec_of(hint))
+        if leaves[owner].shape != leaf.shape:
+            sharding = everywhere
         offloaded = note is not None and is_offloaded(note.setup, hint)
-        return sharding.with_memory_kind(host.KIND) if offloaded else sharding
+        moves = offloaded and (leaves[owner].shape == leaf.shape or is_large(leaf, leaves[owner]))
+        return sharding.with_memory_kind(host.KIND) if moves else sharding
 
     def of_members(members: Any, note: InitNote) -> Any:
-        def of_member(keys: Any, node: Any) -> Any:
-            if is_state(node):
-                return of_state(node, notes_of(tx, params, {(): node})[()])
-            return of_leaf(paths.plain(keys), node, note) if node.shape else everywhere
-
-        return jax.tree.map_with_path(of_member, members, is_leaf=is_state)
+        return paths.rebuild(members, lambda p, x: of_leaf(p, x, note) if x.shape else everywhere)
 
     def of_state(node: Any, note: InitNote) -> Any:
         moments = {

@@ -98,9 +98,10 @@ def _hold_back(old: Any, new: Any, done: Any, extra: Mapping[str, Any]) -> tuple
         keep |= {path: jnp.logical_not(flag) for path, flag in active.items()}
     if extra.get("skip") is not None:
         skip = jnp.asarray(extra["skip"], bool)
+        stays = skip
         for where, own in find_states(old_state).items():
-            skip &= ours[where].count == own.count
-        keep = {path: flag | skip for path, flag in keep.items()}
+            stays &= ours[where].count == own.count
+        keep = {path: flag | stays for path, flag in keep.items()}
         state = jax.tree.map(
             lambda a, b: _keep_where(skip, a, b), old_state, state, is_leaf=is_state
         )
@@ -109,20 +110,22 @@ def _hold_back(old: Any, new: Any, done: Any, extra: Mapping[str, Any]) -> tuple
     ), state
 
 
+def _is_multi_steps(node: Any) -> bool:
+    """Whether it is the state of an `optax.MultiSteps` around one of ours."""
+    return isinstance(node, optax.MultiStepsState) and bool(find_states(node))
+
+
 def _recover_accumulators(state: Any) -> Any:
     """`optax.MultiSteps` clears its mean by a product, in which a NaN would stay for good."""
 
-    def is_multi_steps(node: Any) -> bool:
-        return isinstance(node, optax.MultiStepsState)
-
     def recover(node: Any) -> Any:
-        if not is_multi_steps(node) or not find_states(node):
+        if not _is_multi_steps(node):
             return node
         cleared = jax.tree.map(lambda x: jnp.where(node.mini_step == 0, 0, x), node.acc_grads)
         inner = _recover_accumulators(node.inner_opt_state)
         return node._replace(acc_grads=cleared, inner_opt_state=inner)
 
-    return jax.tree.map(recover, state, is_leaf=lambda x: is_multi_steps(x) or is_state(x))
+    return jax.tree.map(recover, state, is_leaf=lambda x: _is_multi_steps(x) or is_state(x))
 
 
 @with_standard_promotion
@@ -156,6 +159,12 @@ def step(
         updates, new_state = tx.update(grads, own_state, own_params, **extra_args)
         return _apply(Updated(updates, new_state, own_params, {})), new_state
 
+    nodes = jax.tree.leaves(state, is_leaf=_is_multi_steps)
+    if extra_args.get("batch_weight") is not None and any(map(_is_multi_steps, nodes)):
+        raise ValueError(
+            "batch_weight= would have no effect: optax.MultiSteps takes its own, plain mean. "
+            "Use accumulate= in its place."
+        )
     result = _update(tx, grads, own_state, own_params, extra_args)
     new = _apply(result), _recover_accumulators(result.state)
     if extra_args.get("skip") is None and extra_args.get("active") is None:

@@ -46,7 +46,9 @@ class Table:
         integers = tuple(n for n, column in columns.items() if column.dtype == jnp.uint32)
         floats = tuple(n for n in columns if n not in integers)
         names = tuple(kind for kind in (floats, integers) if kind)
-        return cls(tuple(jnp.stack([columns[n] for n in kind], 1) for kind in names), names)
+        # Rows of whole 16-byte words let a GPU thread load four scalars at once.
+        padded = (kind + kind[-1:] * (-len(kind) % 4) for kind in names)
+        return cls(tuple(jnp.stack([columns[n] for n in kind], 1) for kind in padded), names)
 
     def row(self, number: Array | int) -> dict[str, Array]:
         """One leaf's scalars, whether the matrices are arrays or a kernel's references."""

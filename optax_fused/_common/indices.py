@@ -38,7 +38,9 @@ def block_index(block: Array, strides: Iterable[Any], first: Any) -> Array:
 
 
 def take(vector: Array, positions: Sequence[int]) -> Array:
-    """`vector[positions]`, with no gather in the usual cases."""
+    """`vector[positions]`, with no gather in the usual cases. Just past its end is a zero."""
+    if len(vector) in positions:
+        vector = jnp.pad(vector, (0, 1))
     if list(positions) == list(range(len(vector))):
         return vector
     if len(set(positions)) == 1:
@@ -47,10 +49,10 @@ def take(vector: Array, positions: Sequence[int]) -> Array:
 
 
 def put(vector: Any, positions: Sequence[int], values: Array) -> Array:
-    """`vector` with `values` at `positions`."""
-    order = np.arange(len(vector)) + len(positions)
+    """`vector` with `values` at `positions`. Those just past its end are dropped."""
+    order = np.arange(len(vector) + 1) + len(positions)
     order[list(positions)] = np.arange(len(positions))
-    values = values.astype(vector.dtype)
-    if len(positions) == len(vector):
+    values, order = values.astype(vector.dtype), order[:-1]
+    if (order < len(positions)).all():
         return take(values, order.tolist())
     return take(jnp.concatenate([values, vector]), order.tolist())

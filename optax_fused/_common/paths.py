@@ -5,7 +5,7 @@ into the parameters but not into a mask. Paths are the same in all of these.
 """
 
 import zlib
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import jax
@@ -64,15 +64,12 @@ def flatten(tree: Any, is_leaf: Callable[[Any], bool] = is_hole) -> dict[Path, A
     return {plain(keys): unbox(leaf) for keys, leaf in found}
 
 
-def rebuild(tree: Any, leaf_at: Callable[[Path, Any], Any]) -> Any:
-    """Maps over the leaves with their paths, and leaves the holes."""
-    return jax.tree.map_with_path(lambda keys, leaf: leaf_at(plain(keys), unbox(leaf)), tree)
-
-
-def fill_holes(tree: Any, leaves: Mapping[Path, Any]) -> Any:
-    """A tree of holes, with these leaves in their places."""
+def rebuild(tree: Any, leaf_at: Callable[[Path, Any], Any], *, holes: bool = False) -> Any:
+    """Maps over the leaves with their paths, and over the holes only if asked."""
     return jax.tree.map_with_path(
-        lambda keys, hole: leaves.get(plain(keys), hole), tree, is_leaf=is_hole
+        lambda keys, leaf: leaf_at(plain(keys), unbox(leaf)),
+        tree,
+        is_leaf=is_hole if holes else None,
     )
 
 

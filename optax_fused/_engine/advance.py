@@ -21,7 +21,7 @@ from optax_fused._sharding import host
 from optax_fused._state import scales as leaf_scales
 from optax_fused._state import settings
 from optax_fused._state.state import (
-    AVERAGE_SHARE,
+    AVERAGING,
     CYCLE_WEIGHT,
     NORMS,
     FusedState,
@@ -86,8 +86,9 @@ def advance(
         rates=scalars.rate_and_decay(plan, values, controls),
         step=count,
         clocks=count - take(sat_out, numbers),
-        keys=noise.fold(controls.seed, ids[numbers]),
+        keys=noise.fold(controls.seed, np.array([leaf.id for leaf in plan.leaves], np.int32)),
         caller_rounds=counters.caller_rounds > 0,
+        average_starts=extras[AVERAGING][0] == 0 if AVERAGING in extras else None,
     )
 
     step = functools.partial(take_step, context, leaves=leaves, scales=own_scales, members=members)
@@ -111,7 +112,7 @@ def advance(
     skipped = np.False_ if outcome.skipped is None else outcome.skipped
     stepped = is_due & ~skipped
     new_count = next_count if always_steps else jnp.where(stepped, next_count, count)
-    if plan.ids and (active is not None or len(numbers) < len(ids)):
+    if plan.ids and (active is not None or not set(numbers) >= set(range(len(ids)))):
         took_part = jnp.broadcast_to(True if active is None else active, len(numbers))
         left_out = ~put(np.zeros(len(ids), bool), numbers, took_part)
         sat_out += (new_count - count) * left_out
@@ -127,9 +128,9 @@ def advance(
         state = with_counters(state, counters)
     if outcome.grad_norm is not None:
         state = state._replace(grad_norm=jnp.where(stepped, outcome.grad_norm, state.grad_norm))
-    if AVERAGE_SHARE in extras:
-        share = values["1-ema"].astype(jnp.float32)
-        extras[AVERAGE_SHARE] = jnp.where(stepped, share, extras[AVERAGE_SHARE])
+    if AVERAGING in extras:
+        now = jnp.where(np.array([True, False]), 1, values["1-ema"]).astype(jnp.float32)
+        extras[AVERAGING] = jnp.where(stepped, now, extras[AVERAGING])
     if outcome.norms is not None:
         # A leaf with no gradient keeps the last norm of its parameter.
         others = extras[NORMS] * np.array([[0], [0], [1]], np.float32)

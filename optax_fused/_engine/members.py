@@ -7,11 +7,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jax import Array
 
 from optax_fused._backends.base import Leaf
-from optax_fused._common import paths
+from optax_fused._common import paths, unstable
 from optax_fused._common.checks import FLOAT32, widened
 from optax_fused._common.indices import take
 from optax_fused._common.paths import Path
@@ -27,7 +26,7 @@ from optax_fused._rules.base import Identity
 from optax_fused._sharding import host, placement
 from optax_fused._state.init import is_offloaded
 from optax_fused._state.options import Options
-from optax_fused._state.state import is_state
+from optax_fused._state.state import find_states, is_state
 
 _KEPT = "kept"
 
@@ -49,8 +48,30 @@ class _Store(Program):
 
 
 def _tree(model: Any, arrays: Mapping[Path, Any]) -> Any:
-    """A tree like `model` of these arrays. As under `optax.masked`, the rest are holes."""
-    return paths.rebuild(model, lambda path, _: arrays.get(path, optax.MaskedNode()))
+    """A tree like `model` of these arrays, with `None` for the rest, as Equinox filters."""
+    return paths.rebuild(model, lambda path, _: arrays.get(path))
+
+
+def is_large(leaf: Any, param: Any) -> bool:
+    """Whether `offload` moves this array of a member, which belongs to `param`."""
+    return np.ndim(leaf) > 0 and np.size(leaf) >= np.size(param)
+
+
+def _check_ours(members: Any, params: Any) -> None:
+    """Our own optimizers among the members see no real gradients or parameters."""
+    notes = unstable.Recording(lambda params: [*jax.tree.leaves(members.init(params))], params)
+    for setup in (note.setup for note in notes.notes()):
+        asked = {
+            "accumulate": setup.sum_dtype is not None,
+            "ema": setup.average_dtype is not None,
+            "offload": setup.offload,
+            "param_rounding": any(g.param_rounding in rounding.MODES[1:] for g in setup.groups),
+        }
+        for name in filter(asked.get, asked):
+            raise ValueError(
+                f"A member of the chain has {name}=, which cannot work from within. "
+                f"Pass {name}= to optax_fused.chain itself."
+            )
 
 
 def _mirrors(state: Any, params: Mapping[Path, Any]) -> dict[Path, Path]:
@@ -73,13 +94,17 @@ def init(options: Options, members: Any, params: Any, trained: Mapping[Path, Any
     state, setup = members.init(_tree(params, wide)), options.setup
     mirrors, hints = _mirrors(state, wide), placement.hints(options.shardings, params, trained)
 
+    if find_states(state):
+        _check_ours(members, _tree(params, wide))
+
     def keep(path: Path, leaf: Any) -> Any:
-        if path not in mirrors:
+        if (owner := paths.owner(path, wide)) is None:
             return leaf
-        hint = hints[mirrors[path]]
-        dtype = setup.member_dtype if leaf.dtype == FLOAT32 else leaf.dtype
-        leaf = placement.copy(leaf, jnp.dtype(dtype), hint)
-        return host.store(leaf) if is_offloaded(setup, hint) else leaf
+        if path in mirrors:
+            dtype = setup.member_dtype if leaf.dtype == FLOAT32 else leaf.dtype
+            leaf = placement.copy(leaf, jnp.dtype(dtype), hints[owner])
+        moves = is_offloaded(setup, hints[owner]) and is_large(leaf, wide[owner])
+        return host.store(leaf) if moves else leaf
 
     anchor = next(iter(wide.values()), None)
     return placement.scalars_beside(paths.rebuild(state, keep), anchor)
@@ -144,6 +169,11 @@ def update(
         own = paths.flatten(jax.eval_shape(members.init, _tree(model, grads)))
         narrow = {p: number_of[owner] for p, owner in mirrors.items() if own[p].dtype == FLOAT32}
     wide = paths.rebuild(present, lambda path, x: x.astype(FLOAT32) if path in narrow else x)
+    ours = find_states(state)
+    if ours and ACTIVE in columns:
+        # They keep their own clocks and scales for a leaf that sits out.
+        flags = dict(zip(number_of, columns[ACTIVE] > 0, strict=True))
+        extra = {**extra, "active": _tree(model, flags)}
     updates, new_state = members.update(_tree(model, grads), wide, params, **extra)
     rounded = _store(context, columns, narrow, paths.flatten(new_state), old) if narrow else {}
 
@@ -153,7 +183,8 @@ def update(
         if ACTIVE not in columns:
             return new
         owner, active = paths.owner(path, grads), columns[ACTIVE] > 0
-        takes_part = active.any() if owner is None else active[number_of[owner]]
+        is_shared = owner is None or paths.nearest(path, ours) is not None
+        takes_part = active.any() if is_shared else active[number_of[owner]]  # type: ignore[index]
         return jnp.where(takes_part, new, old[path])
 
     update_at = paths.flatten(updates)

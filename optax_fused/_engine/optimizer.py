@@ -21,7 +21,7 @@ from optax_fused._engine.controls import EXTRA_ARGUMENTS
 from optax_fused._engine.without_params import check_no_decay, check_params_are_optional
 from optax_fused._pipeline.program import PARAM, UPDATE
 from optax_fused._sharding import host
-from optax_fused._state.init import init
+from optax_fused._state.init import init, trained_leaves
 from optax_fused._state.options import Options
 from optax_fused._state.state import FusedState, stored, with_stored, with_trees, without_trees
 
@@ -81,8 +81,7 @@ class Optimizer:
         state = init(self.options, params)
         if self.members is None:
             return state
-        param_at = paths.flatten(params)
-        trained = {path: param_at[path] for path in stored(state)}
+        trained = trained_leaves(self.options, params)
         return state._replace(members=chained.init(self.options, self.members, params, trained))
 
     def update(

@@ -42,7 +42,7 @@ def update_dtype(leaf: LeafPlan) -> jnp.dtype:
     return leaf.grad_dtype if is_same else leaf.dtype
 
 
-def step_program(setup: Setup, leaf: LeafPlan, in_place: bool) -> Step:
+def step_program(setup: Setup, leaf: LeafPlan, in_place: bool, some_inactive: bool = False) -> Step:
     finish = Finish(
         param_dtype=leaf.grad_dtype if leaf.param_dtype is None else leaf.param_dtype,
         update_dtype=update_dtype(leaf),
@@ -51,6 +51,7 @@ def step_program(setup: Setup, leaf: LeafPlan, in_place: bool) -> Step:
         decays="weight_decay" in leaf.group.hyperparams,
         cautious=leaf.group.cautious,
         average_dtype=setup.average_dtype,
+        averages_inactive=some_inactive and setup.average_dtype is not None,
         norms=setup.stats,
     )
     return Step(leaf.dtype, leaf.group.rule, leaf.group.format, finish)

@@ -1,7 +1,7 @@
 """Checks a step's arguments against the state, and lists what to do with each leaf."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
@@ -12,7 +12,7 @@ from optax_fused._backends.base import Leaf
 from optax_fused._common import paths
 from optax_fused._common.checks import FLOAT32, is_narrow, is_trainable
 from optax_fused._common.paths import Path
-from optax_fused._pipeline.program import GRAD, GRAD_SUM, PARAM
+from optax_fused._pipeline.program import AVERAGE, GRAD, GRAD_SUM, PARAM
 from optax_fused._sharding import host, placement
 from optax_fused._sharding import layout as layouts
 from optax_fused._sharding.layout import Layout
@@ -32,8 +32,9 @@ class LeafPlan:
     """Everything static about one leaf's step."""
 
     path: Path
-    #: The leaf's position in the state's vectors.
+    #: The leaf's position in the state's vectors. One that has no arrays is past their end.
     number: int
+    id: int
     group: Group
     shape: tuple[int, ...]
     grad_dtype: np.dtype
@@ -51,7 +52,7 @@ class Plan:
     setup: Setup
     #: The leaves that take part, in the order of the state's vectors.
     leaves: tuple[LeafPlan, ...]
-    #: The id and the group's number of every trained leaf, in the same order.
+    #: The id and the group's number of each entry of the state's vectors.
     ids: tuple[int, ...]
     groups: tuple[int, ...]
 
@@ -89,43 +90,53 @@ def check_state(setup: Setup, state: Any) -> None:
         )
 
 
-def _groups(
-    options: Options, model: Any, grad_at: Mapping[Path, Any], param_at: Any, held: Any
-) -> dict[Path, Group]:
-    """The group of each trained leaf, once the gradients are known to be for those."""
-    others = [p for p, grad in grad_at.items() if p not in held and not is_absent(grad)]
-    present = grad_at if param_at is None else param_at
-    for path in held:
+def _check_trees(grad_at: Mapping[Path, Any], param_at: Any, trained: Iterable[Path]) -> None:
+    for path in trained:
         if param_at is not None and paths.is_hole(param_at.get(path)):
             raise ValueError(f"params lacks the leaf {paths.show(path)}. {_SAME_TREE}")
         owner = paths.nearest(path, grad_at)
         if owner is None or (owner != path and not is_absent(grad_at[owner])):
             raise ValueError(f"grads lacks the leaf {paths.show(path)}. {_SAME_TREE}")
 
+
+def _groups(
+    options: Options, model: Any, grad_at: Mapping[Path, Any], param_at: Any, held: Any
+) -> dict[Path, Group]:
+    """The group of each trained leaf, once the gradients are known to be for those."""
+    _check_trees(grad_at, param_at, held)
+    setup, present = options.setup, grad_at if param_at is None else param_at
+    others = [p for p, grad in grad_at.items() if p not in held and not is_absent(grad)]
     # Without the parameters, a leaf with no gradient is not there to be labelled.
-    can_freeze = any(group.frozen for group in options.setup.groups)
-    known = [p for p in (*held, *others * can_freeze) if not paths.is_hole(present.get(p))]
-    groups = options.groups_of(model, known)
+    known = [p for p in held if not paths.is_hole(present.get(p))]
+    if any(group.frozen or not setup.is_listed(group, FLOAT32) for group in setup.groups):
+        arrays = (p for p, x in present.items() if hasattr(x, "dtype") and is_trainable(x))
+        known += [p for p in (*others, *arrays) if not paths.is_hole(present.get(p))]
+    groups = options.groups_of(model, dict.fromkeys(known))
+
     for path in others:
-        if path in groups and groups.pop(path).frozen:
+        leaf, group = present.get(path), groups.get(path)
+        if group is not None and group.frozen:
             continue
-        if param_at and not paths.is_hole(param := param_at.get(path)) and not is_trainable(param):
+        if param_at and not paths.is_hole(leaf) and not is_trainable(leaf):
             raise TypeError(
-                f"The parameter {paths.show(path)} is {getattr(param, 'dtype', repr(param))}, but "
+                f"The parameter {paths.show(path)} is {getattr(leaf, 'dtype', repr(leaf))}, but "
                 "has a gradient. Make it floating-point, freeze it, or pass None as its gradient."
             )
-        raise ValueError(
-            f"grads has the leaf {paths.show(path)}, but the state not. {_SAME_TREE} {_PARTIAL}"
-        )
-    for path, group in groups.items():
-        if group.frozen:
+        if group is None or setup.is_listed(group, FLOAT32):
+            raise ValueError(
+                f"grads has the leaf {paths.show(path)}, but the state not. {_SAME_TREE} {_PARTIAL}"
+            )
+    for path in held:
+        if path in groups and groups[path].frozen:
             raise ValueError(f"{paths.show(path)} is frozen, but the state trains it. {_PARTIAL}")
-    return groups
+    unlisted = [p for p, g in groups.items() if p not in held and not g.frozen]
+    _check_trees(grad_at, param_at, unlisted)
+    return {path: group for path, group in groups.items() if not group.frozen}
 
 
 def _arrays(setup: Setup, group: Group, path: Path, leaf: Leaf) -> tuple[Leaf, np.dtype]:
     """The leaf's arrays in the dtypes that the optimizer stores, and the arithmetic's dtype."""
-    shapes = {name: np.shape(x) for name, x in leaf.items()}
+    shapes = {name: np.shape(leaf[name]) for name in (GRAD, *leaf)}
     if len(set(shapes.values())) > 1:
         raise ValueError(f"The shapes at {paths.show(path)} differ: {shapes}. {_SAME_TREE}")
     grad = jnp.result_type(leaf[GRAD])
@@ -173,24 +184,36 @@ def make(options: Options, grads: Any, state: FusedState, params: Any) -> tuple[
     grad_at, param_at = paths.flatten(grads), None if params is None else paths.flatten(params)
     groups = _groups(options, model, grad_at, param_at, held)
     hints, ids = placement.hints(options.shardings, model, groups), paths.ids(held)
+    everyone = ids | paths.ids(groups.keys() - held.keys())
+    # These step even with no gradient: the sum may hold one, the average moves on, and a
+    # chain's members need whole trees.
+    needed = {path for path, fields in held.items() if fields.keys() & {GRAD_SUM, AVERAGE}}
+    absent = {p for p in (*everyone, *grad_at) if is_absent(grad_at.get(p))}
+    if absent and setup.member_dtype is not None:
+        arrays = paths.flatten(state.members).items()
+        needed |= {paths.owner(p, absent) for p, x in arrays if not paths.is_hole(x)} - {None}  # type: ignore[arg-type]
+    if params is None and (missing := needed & absent):
+        raise ValueError(
+            f"The gradient of {paths.show(missing.pop())} is None, which accumulate= and chain "
+            "allow only with the parameters. Call update(grads, state, params)."
+        )
 
     plans, leaves = [], []
-    for number, path in enumerate(ids):
-        has_gradient = not is_absent(grad_at.get(path))
-        # Earlier micro-batches may have had a gradient, and members need whole trees.
-        takes_part = GRAD_SUM in held[path] or setup.member_dtype is not None
-        if path not in groups or not (has_gradient or takes_part):
+    for number, (path, own_id) in enumerate(everyone.items()):
+        has_gradient, fields = path not in absent, held.get(path, {})
+        if not (has_gradient or path in needed):
             continue
-        leaf = held[path] | ({} if param_at is None else {PARAM: param_at[path]})
+        leaf = fields | ({} if param_at is None else {PARAM: param_at[path]})
         leaf[GRAD] = grad_at[path] if has_gradient else jnp.zeros_like(leaf[PARAM])
         leaf, dtype = _arrays(setup, groups[path], path, leaf)
         if is_offloaded(setup, hints[path]):
-            leaf |= host.store({name: leaf[name] for name in held[path]})
-        anchor = leaf[next(iter(held[path]), PARAM if PARAM in leaf else GRAD)]
+            leaf |= host.store({name: leaf[name] for name in fields})
+        anchor = leaf[next(iter(fields), PARAM if PARAM in leaf else GRAD)]
         plans.append(
             LeafPlan(
                 path,
-                number,
+                min(number, len(ids)),
+                own_id,
                 groups[path],
                 np.shape(leaf[GRAD]),
                 jnp.result_type(leaf[GRAD]),

@@ -30,6 +30,8 @@ class Context(NamedTuple):
     clocks: Array
     keys: Array
     caller_rounds: Array
+    #: Whether the average is to start from the parameters, as the state has been zeroed.
+    average_starts: Any
 
 
 class Batch(NamedTuple):
@@ -133,10 +135,13 @@ def take_step(
     if not context.in_place and any(passes.rounding_of(setup, leaf) for leaf in plan.leaves):
         columns[CALLER_ROUNDS] = jnp.full(size, jnp.where(caller_rounds, LARGEST, 0), dtype)
     if setup.average_dtype is not None:
-        columns["average_starts"] = (context.clocks == 0).astype(dtype)
-        columns["average_share"] = jnp.full(size, jnp.where(caller_rounds, 0, values["1-ema"]))
+        steps = np.True_ if skip is None else ~skip
+        columns["average_starts"] = jnp.full(size, steps & context.average_starts, dtype)
+        share = jnp.where(steps & ~caller_rounds, values["1-ema"], 0)
+        columns["average_share"] = jnp.full(size, share)
 
-    programs = (passes.step_program(setup, leaf, context.in_place) for leaf in plan.leaves)
+    some_inactive = batch.active is not None
+    programs = (passes.step_program(setup, x, context.in_place, some_inactive) for x in plan.leaves)
     works = [passes.work(setup, *pair) for pair in zip(plan.leaves, programs, strict=True)]
     columns |= noise_columns(works, context.keys, context.step)
     written, totals = dispatch.run(works, columns, leaves)
@@ -145,8 +150,10 @@ def take_step(
     if setup.stats:
         roots, firsts = scalars.norm_parts(found["squares"], found["shrunk_squares"])
         grads = jnp.where(True if active is None else active, roots * unscale / firsts, 0)
-        others = (jnp.sqrt(lax.stop_gradient(totals[f"{n}_squares"])) for n in ("update", "param"))
-        norms = jnp.stack([lax.stop_gradient(grads), *others]).astype(jnp.float32)
+        moves, params = (jnp.sqrt(totals[f"{name}_squares"]) for name in ("update", "param"))
+        # The gradients' norm leaves out what is not finite, but this is where to look for it.
+        grads = jnp.where(jnp.isnan(moves), jnp.nan, grads)
+        norms = lax.stop_gradient(jnp.stack([grads, moves, params])).astype(jnp.float32)
     if active is not None:
         new_scales = {name: jnp.where(active, new_scales[name], x) for name, x in scales.items()}
     return Outcome(written, new_scales, member_state, skip, grad_norm, norms)

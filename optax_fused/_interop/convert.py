@@ -1,8 +1,8 @@
-"""Matches the parts of a saved state with those of a new one, one to one."""
+"""Builds a new state from a saved one, and raises for what would be lost on the way."""
 
 import collections
 import itertools
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,15 +12,14 @@ from optax_fused._common.checks import with_standard_promotion
 from optax_fused._common.paths import Path
 from optax_fused._interop import saved as reading
 from optax_fused._interop import set_values, writing
-from optax_fused._interop.history import History
+from optax_fused._interop.matching import match_leaves, match_others
 from optax_fused._interop.notes import notes_of
 from optax_fused._interop.saved import Flat, Saved, is_true, names_only
-from optax_fused._interop.writing import Source
 from optax_fused._rules import RULES
 from optax_fused._sharding.placement import place_like
 from optax_fused._state.state import FusedState, find_states
 
-_PARTIAL = "or pass partial=True if the tree has changed"
+_NO_EFFECT = {"learning_rate_scale": 1, "weight_decay": 0}
 
 
 def _all_states(tree: Any, prefix: Path = ()) -> dict[Path, FusedState]:
@@ -30,49 +29,6 @@ def _all_states(tree: Any, prefix: Path = ()) -> dict[Path, FusedState]:
         where = (*prefix, *paths.canonical(path))
         found |= {where: state} | _all_states(state.members, (*where, "members"))
     return found
-
-
-def _rule_name(history: History) -> str | None:
-    rule = history.kind[0]
-    return rule and rule.name  # type: ignore[return-value]
-
-
-def _match_leaves(
-    sources: Sequence[Saved], targets: Sequence[Saved], partial: bool
-) -> list[dict[Path, Source]]:
-    """For each target, the source of each leaf: the n-th of its rule for the n-th."""
-    queues = collections.defaultdict(list)
-    for saved in sources:
-        for path, history in saved.leaves.items():
-            queues[_rule_name(history), path].append(Source(saved, history))
-
-    def refuse(path: Path, rule: str | None, found: Any, wanted: Any) -> None:
-        raise ValueError(
-            f"At {paths.show(path)}, state has {found} and tx needs {wanted}, for the rule {rule}. "
-            f"Pass the parameters that state was made for and a tx with the same rules, {_PARTIAL}."
-        )
-
-    matched: list[dict[Path, Source]] = []
-    for target in targets:
-        matched.append({})
-        for path, fresh in target.leaves.items():
-            rule = _rule_name(fresh)
-            if queues[rule, path]:
-                source = matched[-1][path] = queues[rule, path].pop(0)
-                shape = source.history.shape
-                if len(shape) != len(fresh.shape) or (shape != fresh.shape and not partial):
-                    refuse(path, rule, shape, fresh.shape)
-                writing.check_nothing_is_lost(path, source, fresh.fields.keys(), partial)
-            elif rule and not partial:
-                refuse(path, rule, "no moments", fresh.shape)
-    kept = {path for target in targets for path in target.leaves}
-    for (rule, path), queue in queues.items():
-        for source in queue:
-            if rule and not partial:
-                refuse(path, rule, source.history.shape, "no moments")
-            if path in kept or not partial:
-                writing.check_nothing_is_lost(path, source, (), partial)
-    return matched
 
 
 def _nearest(where: Path, candidates: Iterable[tuple[Path, Any]]) -> Any:
@@ -89,18 +45,34 @@ def _nearest(where: Path, candidates: Iterable[tuple[Path, Any]]) -> Any:
     return max(candidates, key=lambda candidate: shared(candidate[0]), default=((), None))[1]
 
 
-def _sources_of(target: Saved, leaves: Iterable[Source], sources: Sequence[Saved]) -> list[Saved]:
-    """The optimizers that its leaves come from, or with no slots, its namesake."""
-    found = list(dict.fromkeys(source.saved for source in leaves))
-    if found or target.counters is None or any(map(_rule_name, target.leaves.values())):
-        return found
-    return [
-        saved
-        for saved in sources
-        if saved.counters is not None
-        and not any(map(_rule_name, saved.leaves.values()))
-        and names_only(saved.where) == names_only(target.where)
-    ][:1]
+def _sources_of(
+    sources: Sequence[Saved], targets: Sequence[Saved], matched: Sequence[Any]
+) -> list[list[Saved]]:
+    """For each target, the optimizers that it continues."""
+    found = [
+        {source.saved: None for parts in leaves.values() for source in parts} for leaves in matched
+    ]
+    for target, own in zip(targets, found, strict=True):
+        if target.counters is None or target.has_slots:
+            continue
+        # With no slots, it continues its namesake, or else what its members come from.
+        namesakes = (
+            saved
+            for saved in sources
+            if saved.counters is not None
+            and not saved.has_slots
+            and names_only(saved.where) == names_only(target.where)
+        )
+        own |= dict.fromkeys(itertools.islice(namesakes, 0 if own else 1))
+        for member, theirs in zip(targets, found, strict=True):
+            if member.counters is None and member.is_inside(target):
+                own |= {saved: None for saved in theirs if saved.counters is not None}
+    # A chain that is gone hands its settings on to what its members have become.
+    taken = {saved for own in found for saved in own}
+    for target, own in zip(targets, found, strict=True):
+        if target.counters is not None:
+            own |= {c: None for c in sources if c not in taken and any(s.is_inside(c) for s in own)}
+    return [list(own) for own in found]
 
 
 def _one_count(own: Sequence[Saved]) -> Any:
@@ -111,31 +83,6 @@ def _one_count(own: Sequence[Saved]) -> Any:
             "one count. Keep them apart, as they are in state."
         )
     return counts[0] if counts else None
-
-
-def _match_others(old: Flat, new: Flat, params: Collection[Path], partial: bool) -> Flat:
-    """Moves to the result the arrays of `old` that have a place in `new`: wrappers' states."""
-
-    def label(path: Path) -> tuple[Path, Path | None]:
-        owner = paths.owner(path, params)
-        return names_only(path[: len(path) - len(owner or ())]), owner
-
-    queues = collections.defaultdict(list)
-    for path in sorted(old, key=paths.sort_key):
-        queues[label(path)].append(path)
-    result = {}
-    for path in sorted(new, key=paths.sort_key):
-        if queue := queues[label(path)]:
-            found, wanted = np.shape(old[queue[0]]), np.shape(new[path])
-            if found == wanted or (partial and len(found) == len(wanted)):
-                result[path] = writing.overlap(old.pop(queue.pop(0)), new[path])
-    if partial:
-        # What a dropped parameter has left in a tree that the new state still has.
-        trees = {names for names, owner in map(label, new) if owner is not None}
-        for path in [p for p in old if paths.owner(p, params) is None]:
-            if any(names_only(path[:n]) in trees for n in range(len(path))):
-                del old[path]
-    return result
 
 
 def _schedule_counts(flat: Flat) -> list[Path]:
@@ -150,27 +97,27 @@ def convert(state: Any, tx: Any, params: Any, partial: bool) -> Any:
     ours, order = _all_states(fresh), reading.flatten(params)
     notes = notes_of(tx, params, ours)
     targets, new = reading.split(fresh, order, RULES.values())
-    names = {_rule_name(history) for target in targets for history in target.leaves.values()}
+    names = {history.rule_name for target in targets for history in target.leaves.values()}
     strangers = {
         names_only(w) for w in reading.optax_nodes(fresh) if w not in {t.where for t in targets}
     }
     rules = [rule for rule in RULES.values() if rule.name in names]
     sources, old = reading.split(state, order, rules, strangers)
-    if rules and not any(map(_rule_name, (h for saved in sources for h in saved.leaves.values()))):
+    if rules and not any(saved.has_slots for saved in sources):
         wanted = ", ".join(rule.name for rule in rules)
         raise ValueError(
             f"state, a {type(state).__name__}, holds no moments of {wanted}. "
             "Pass that optimizer's state, or what a checkpoint of it restores to."
         )
 
-    matched = _match_leaves(sources, targets, partial)
+    matched = match_leaves(sources, targets, partial)
     known = [(saved.where, saved.count) for saved in sources if saved.count is not None]
     known += [(path, x) for path, x in old.items() if path[-1:] == ("count",)]
     spare_counts = _schedule_counts(old)
-    values = _match_others(old, new, order, partial)
+    values = match_others(old, new, order, partial)
     counts, carried = [], set()
-    for target, leaves in zip(targets, matched, strict=True):
-        own = _sources_of(target, leaves.values(), sources)
+    continued = _sources_of(sources, targets, matched)
+    for target, leaves, own in zip(targets, matched, continued, strict=True):
         if (count := _one_count(own)) is None:
             count = _nearest(own[0].where if own else target.where, known)
         count = np.int32(0) if count is None else count
@@ -178,15 +125,15 @@ def convert(state: Any, tx: Any, params: Any, partial: bool) -> Any:
             part = writing.write_ours(ours[target.where], notes[target.where], leaves, own, count)
             carried |= set(own)
         else:
-            for key in (key for saved in own for key in set_values.set_keys(saved)):
-                set_values.refuse(key, "an Optax state has no place for it")
             part = writing.write_optax(target, leaves, count) if own else {}
         values |= {(*target.where, *path): x for path, x in part.items()}
         counts.append((target.where, count))
 
+    lives_on = {saved for own in continued for saved in own}
     for saved in sources:
-        for key in set_values.set_keys(saved) if saved not in carried and not partial else ():
-            set_values.refuse(key, "tx has no optimizer to take it")
+        if saved not in carried and (saved in lives_on or not partial):
+            for key in set_values.set_keys(saved):
+                set_values.refuse(key, "no optimizer of ours in tx takes its place")
     for path in _schedule_counts(new):
         if path not in values and (count := _nearest(path, counts or known)) is not None:
             values[path] = count
@@ -196,7 +143,7 @@ def convert(state: Any, tx: Any, params: Any, partial: bool) -> Any:
             del old[path]
     # `optax.inject_hyperparams` also keeps those of our arguments that Optax lacks.
     for path in [path for path in old if path[-2:-1] == ("hyperparams",)]:
-        if path[-1] == "seed" or (path[-1] == "learning_rate_scale" and is_true(old[path] == 1)):
+        if path[-1] == "seed" or is_true(old[path] == _NO_EFFECT.get(path[-1], np.nan)):
             del old[path]
     if old:
         raise ValueError(

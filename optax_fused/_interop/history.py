@@ -53,6 +53,12 @@ class History(NamedTuple):
             )
         return _BY_FIELDS[own]
 
+    @property
+    def rule_name(self) -> str:
+        """Empty if it has no slots."""
+        rule = self.kind[0]
+        return rule.name if rule else ""
+
     def slots(self) -> dict[str, Array]:
         """The decoded slots, with the squares real."""
         if (format_ := self.kind[1]) is None:

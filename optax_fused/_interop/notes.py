@@ -27,8 +27,8 @@ def notes_of(tx: Any, params: Any, states: Mapping[Path, FusedState]) -> dict[Pa
     notes = init_notes(tx, params)
     result: dict[Path, InitNote] = {}
     for path, state in states.items():
-        identity = set(state.counters), stored(state).keys()
-        fitting = [n for n in notes if ({n.setup.key}, n.trained.keys()) == identity]
+        identity = set(state.counters), set(stored(state))
+        fitting = [n for n in notes if ({n.setup.key}, n.listed) == identity]
         if not fitting:
             raise ValueError(
                 f"The state at {paths.show(path)} is not one that tx.init(params) makes. "

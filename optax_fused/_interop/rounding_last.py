@@ -22,9 +22,8 @@ from optax_fused._pipeline.program import AVERAGE, GRAD, PARAM, RESIDUAL
 from optax_fused._sharding import layout as layouts
 from optax_fused._state.init import InitNote
 from optax_fused._state.state import (
-    AVERAGE_SHARE,
+    AVERAGING,
     FusedState,
-    absences,
     counters_of,
     find_states,
     is_state,
@@ -97,17 +96,11 @@ def _mode(note: InitNote, path: Path, dtype: np.dtype, fields: Mapping[str, Arra
     return "nearest" if group.param_rounding == "nearest" else "stochastic"
 
 
-def _average_columns(old: FusedState, new: FusedState, own: list[Path]) -> dict[str, Array]:
-    ids = paths.ids(stored(old))
-    before, after = (
-        s.count - absences(s.per_leaf, np.array([*ids.values()], np.int32), s.count)[0]
-        for s in (old, new)
-    )
-    number_of = {path: number for number, path in enumerate(ids)}
-    numbers = np.array([number_of.get(path, 0) for path in own])
+def _average_columns(old: FusedState, new: FusedState, leaves: int) -> dict[str, Array]:
+    was_zeroed, share = old.extras[AVERAGING][0] == 0, new.extras[AVERAGING][1]
     return {
-        "average_starts": (before == 0)[numbers].astype(jnp.float32),
-        "average_share": jnp.where((after > before)[numbers], new.extras[AVERAGE_SHARE], 0),
+        "average_starts": jnp.full(leaves, was_zeroed, jnp.float32),
+        "average_share": jnp.full(leaves, jnp.where(new.count > old.count, share, 0)),
     }
 
 
@@ -128,7 +121,7 @@ def finish_step(tx: Any, old_state: Any, result: Updated) -> Updated:
     # The optimizer that chooses a leaf's rounding: its own, or for a stranger's, the first.
     choosers = dict.fromkeys(left, next(iter(news)))
     for where in sorted(news, key=lambda where: notes[where].setup.moves):
-        choosers |= dict.fromkeys(held[where].keys() & set(left), where)
+        choosers |= dict.fromkeys(notes[where].trained.keys() & set(left), where)
     choosers |= keepers
 
     stepped, states = dict(result.stepped), dict(news)
@@ -145,7 +138,7 @@ def finish_step(tx: Any, old_state: Any, result: Updated) -> Updated:
             leaves.append(
                 Unfinished(arrays, ids[path], _mode(note, path, param.dtype, fields), layout)
             )
-        columns = _average_columns(olds[where], state, own) if AVERAGE in state.moments else {}
+        columns = _average_columns(olds[where], state, len(own)) if AVERAGE in state.moments else {}
         written = finish(leaves, counters_of(state).seed, olds[where].count, columns)
         stepped |= {path: arrays[PARAM] for path, arrays in zip(own, written, strict=True)}
         states[where] = with_stored(state, dict(zip(own, written, strict=True)))

@@ -46,6 +46,14 @@ class Saved:
     records: dict[Key, Any] = dataclasses.field(default_factory=dict)
     values: dict[Key, Any] = dataclasses.field(default_factory=dict)
 
+    @property
+    def has_slots(self) -> bool:
+        return any(history.rule_name for history in self.leaves.values())
+
+    def is_inside(self, other: "Saved") -> bool:
+        """Whether this is among the members of that chain."""
+        return self.where[: len(other.where) + 1] == (*other.where, "members")
+
 
 def is_true(flag: Any) -> bool:
     """Whether the flag is known to hold. Under `jit` or `vmap` nothing is."""

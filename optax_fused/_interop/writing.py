@@ -15,7 +15,6 @@ from optax_fused._interop import set_values
 from optax_fused._interop.history import PIPELINE_FIELDS, History, encode
 from optax_fused._interop.saved import Flat, Saved, flatten, is_true
 from optax_fused._pipeline import noise
-from optax_fused._pipeline.program import AVERAGE, GRAD_SUM
 from optax_fused._sharding import host
 from optax_fused._state import scales as leaf_scales
 from optax_fused._state import settings
@@ -56,19 +55,12 @@ def _on_host(tree: Any) -> Any:
     return tree if is_traced(tree) else jax.device_get(tree)
 
 
-def check_nothing_is_lost(path: Path, source: Source, fields: Any, partial: bool) -> None:
-    lost = source.history.fields.keys() - fields
-    if AVERAGE in lost and not partial:
-        raise ValueError(
-            f"state has an average of {paths.show(path)}, and tx keeps none. "
-            "Give tx an ema=, or pass partial=True to drop it."
-        )
-    counters = source.saved.counters
-    if GRAD_SUM in lost and counters is not None and is_true(counters.calls > 0):
-        raise ValueError(
-            f"state holds {counters.calls} micro-batches, and tx does not accumulate. "
-            "Give tx an accumulate=, or convert right after a step."
-        )
+def _joined(parts: Sequence[Source], has_slots: bool, count: Array) -> History:
+    """One leaf from its parts. If its slots are not among them, its clock starts afresh."""
+    fields = {name: x for part in parts for name, x in part.history.fields.items()}
+    first, last = parts[0].history, parts[-1].history
+    sat_out = count if has_slots and not first.rule_name else first.sat_out
+    return first._replace(fields=fields, sat_out=sat_out, missed=last.missed)
 
 
 def _leaf(note: InitNote, path: Path, fresh: Any, history: History, key: Array) -> History:
@@ -80,10 +72,10 @@ def _leaf(note: InitNote, path: Path, fresh: Any, history: History, key: Array) 
         fields |= {name: history.fields[name] for name in format_.fields(FLOAT32)}
         # Optax keeps the squares of complex parameters as complex numbers.
         fields = {n: x if jnp.iscomplexobj(fresh[n]) else x.real for n, x in fields.items()}
-    elif format_.slots:
+    elif history.rule_name:
         encoded, scales = encode(format_, history.slots(), key)
         fields |= {name: x.astype(fresh[name].dtype) for name, x in encoded.items()}
-    own = {name: scales[name] for name in format_.scale_names}
+    own = {name: scales[name] for name in format_.scale_names if history.rule_name}
     return history._replace(fields={n: overlap(x, fresh[n]) for n, x in fields.items()}, scales=own)
 
 
@@ -98,7 +90,7 @@ def _given(note: InitNote, fresh: FusedState, count: Array) -> Any:
 def write_ours(
     fresh: FusedState,
     note: InitNote,
-    sources: Mapping[Path, Source],
+    sources: Mapping[Path, Sequence[Source]],
     saved: Sequence[Saved],
     count: Any,
 ) -> Flat:
@@ -108,18 +100,22 @@ def write_ours(
     result: Flat = {}
     leaves = []
     origins: dict[str, list[Any]] = {group.name: [] for group in setup.groups}
-    for path, number in ids.items():
-        if (source := sources.get(paths.canonical(path))) is None:
+    for path, own_id in ids.items():
+        if (parts := sources.get(paths.canonical(path))) is None:
             # A new leaf has sat out the whole run so far.
             leaves.append(History({}, {}, sat_out=count))
             continue
-        key = noise.fold(counters.seed, number)
-        leaves.append(_leaf(note, path, held[path], source.history, key))
+        key = noise.fold(counters.seed, own_id)
+        group = note.leaves[path].group
+        history = _joined(parts, bool(group.rule.slots), count)
+        leaves.append(_leaf(note, path, held[path], history, key))
         result |= {paths.canonical(("moments", n, *path)): x for n, x in leaves[-1].fields.items()}
-        group = source.history.group
-        origins[note.leaves[path].group.name].append(
-            (source.saved, group if group is None or is_traced(group) else int(group))
+        number = (
+            history.group
+            if history.group is None or is_traced(history.group)
+            else int(history.group)
         )
+        origins[group.name].append((parts[0].saved, number))
 
     small = _on_host(without_trees(fresh))
     if leaves:
@@ -137,7 +133,7 @@ def write_ours(
             scales=leaf_scales.write(small.scales, vector, scales),
         )
     if ours := [one for one in saved if one.counters is not None]:
-        if any(is_true(one.counters.calls > 0) for one in ours) and len(saved) > 1:  # type: ignore[union-attr]
+        if any(is_true(one.counters.calls > 0) for one in ours) and len(ours) > 1:  # type: ignore[union-attr]
             raise ValueError(
                 "state holds micro-batches in several optimizers, which tx would join. "
                 "Convert right after a step."
@@ -148,7 +144,9 @@ def write_ours(
             is_same_tree = ours[0].leaves.keys() == {*map(paths.canonical, ids)}
             if name in small.extras and (name != NORMS or is_same_tree):
                 small.extras[name] = x
-    records = _on_host(set_values.carry(setup, saved, origins))
+    # A chain and its members are one optimizer.
+    is_one = len(ours) == 1 and all(one is ours[0] or one.is_inside(ours[0]) for one in saved)
+    records = _on_host(set_values.carry(setup, ours if is_one else saved, origins))
     small = small._replace(
         count=count,
         counters={setup.key: counters.pack()},
@@ -163,7 +161,7 @@ def _decay(saved: Saved, number: Any, name: str) -> Array:
     return jnp.array(_on_host(values))[number]  # type: ignore[no-any-return]
 
 
-def write_optax(fresh: Saved, sources: Mapping[Path, Source], count: Any) -> Flat:
+def write_optax(fresh: Saved, sources: Mapping[Path, Sequence[Source]], count: Any) -> Flat:
     """The same for an Optax state.
 
     It has one clock and one set of betas, so each leaf keeps its bias-corrected moments. Its
@@ -171,9 +169,9 @@ def write_optax(fresh: Saved, sources: Mapping[Path, Source], count: Any) -> Fla
     """
     count = _on_host(count)
     result: Flat = {} if fresh.count is None else {("count",): count}
-    numbers = [source.history.group for source in sources.values()]
+    numbers = [source.history.group for (source,) in sources.values()]
     is_mixed = any(n is None or is_traced(n) or n != numbers[0] for n in numbers)
-    for path, (saved, history) in sources.items():
+    for path, ((saved, history),) in sources.items():
         values, rule = history.slots(), history.kind[0]
         for slot in rule.debiased if rule and saved.groups else ():
             own = history.group

@@ -47,6 +47,11 @@ class Program(abc.ABC):
         return ()
 
     @property
+    def unconditional(self) -> tuple[str, ...]:
+        """What it rewrites even for a leaf that is not `ACTIVE`."""
+        return ()
+
+    @property
     def writes(self) -> tuple[str, ...]:
         return self.rewrites + (UPDATE,) * (self.update_dtype is not None)
 
@@ -84,11 +89,12 @@ def apply(
         written[UPDATE] = found[UPDATE]
     if ACTIVE in row:
         # Adding -0.0 keeps every bit of a parameter, the sign of a zero included.
-        written = {
+        written |= {
             name: _keep_unless(
                 row[ACTIVE] > 0, new, jnp.full_like(new, -0.0) if name == UPDATE else arrays[name]
             )
             for name, new in written.items()
+            if name not in program.unconditional
         }
     return written, {name: found[name] for name in program.totals}
 

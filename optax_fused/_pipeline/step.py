@@ -31,6 +31,8 @@ class Finish:
     decays: bool = False
     cautious: bool = False
     average_dtype: np.dtype | None = None
+    #: Whether single leaves may be inactive, whose averages then still move.
+    averages_inactive: bool = False
     #: Whether to total the squares of the update and of the new parameter.
     norms: bool = False
 
@@ -77,6 +79,10 @@ class Step(Program):
             names += (RESIDUAL,) * (finish.rounding == "compensated")
             names += (AVERAGE,) * (finish.average_dtype is not None)
         return names
+
+    @property
+    def unconditional(self) -> tuple[str, ...]:
+        return (AVERAGE,) * bool(self.finish and self.finish.averages_inactive)
 
     @property
     def update_dtype(self) -> np.dtype | None:
@@ -158,6 +164,8 @@ class Step(Program):
             if not finish.in_place:
                 residual = jnp.where(row[CALLER_ROUNDS] > 0, kept, residual)
             found[RESIDUAL] = residual
+        if ACTIVE in row and (finish.norms or finish.averages_inactive):
+            exact, new = jnp.where(row[ACTIVE] > 0, exact, 0), jnp.where(row[ACTIVE] > 0, new, old)
         if finish.average_dtype is not None:
             average = jnp.where(row["average_starts"] > 0, old, arrays[AVERAGE].astype(self.dtype))
             average = (1 - row["average_share"]) * average + row["average_share"] * new
@@ -165,10 +173,5 @@ class Step(Program):
                 average = round_stochastically(average, jnp.bfloat16, noise[AVERAGE])
             found[AVERAGE] = average
         if finish.norms:
-            if ACTIVE in row:
-                exact, new = (
-                    jnp.where(row[ACTIVE] > 0, exact, 0),
-                    jnp.where(row[ACTIVE] > 0, new, old),
-                )
             found |= {"update_squares": _square(exact), "param_squares": _square(new)}
         return found

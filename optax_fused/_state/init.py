@@ -19,7 +19,7 @@ from optax_fused._state import hyperparams, scales, settings
 from optax_fused._state.options import Options
 from optax_fused._state.setup import Group, Setup
 from optax_fused._state.state import (
-    AVERAGE_SHARE,
+    AVERAGING,
     CYCLE_WEIGHT,
     LEAVES,
     NORMS,
@@ -54,6 +54,16 @@ class InitNote:
     def trained(self) -> dict[Path, Placed]:
         return {path: leaf for path, leaf in self.leaves.items() if not leaf.group.frozen}
 
+    @property
+    def listed(self) -> set[Path]:
+        return {p for p, x in self.trained.items() if self.setup.is_listed(x.group, x.dtype)}
+
+
+def trained_leaves(options: Options, params: Any) -> dict[Path, Any]:
+    arrays = {path: leaf for path, leaf in paths.flatten(params).items() if is_trainable(leaf)}
+    groups = options.groups_of(params, arrays)
+    return {path: leaf for path, leaf in arrays.items() if not groups[path].frozen}
+
 
 def is_offloaded(setup: Setup, hint: placement.Hint) -> bool:
     return setup.offload or host.is_asked(hint)
@@ -82,14 +92,14 @@ def _small_arrays(options: Options, groups: dict[Path, Group]) -> FusedState:
     if setup.sum_dtype is not None:
         extras[CYCLE_WEIGHT] = np.zeros((), np.float32)
     if setup.average_dtype is not None:
-        extras[AVERAGE_SHARE] = np.zeros((), np.float32)
+        extras[AVERAGING] = np.array([1, 0], np.float32)
     return FusedState(
         count,
         jnp.zeros((), jnp.float32),
         {setup.key: jnp.where(is_seed, seed_bits(options.seed), np.int32(0))},
         settings.with_given(settings.blank(setup), setup, given.now),
         jnp.asarray(per_leaf),
-        scales.blank(setup.scale_names, len(ids)),
+        scales.fresh(setup.scale_names, np.array([*ids.values()], np.int32)),
         extras,
         {},
         (),
@@ -123,12 +133,11 @@ def init(options: Options, params: Any) -> FusedState:
         for field in setup.field_names
     }
     anchor = next(iter([*jax.tree.leaves(moments), *arrays.values()]), None)
-    state = placement.beside(_small_arrays(options, trained), anchor)._replace(moments=moments)
+    listed = {p: g for p, g in trained.items() if setup.is_listed(g, jnp.result_type(arrays[p]))}
+    state = placement.beside(_small_arrays(options, listed), anchor)._replace(moments=moments)
     if setup.lists_leaves:
-        state.extras[LEAVES] = jax.tree.map_with_path(
-            lambda keys, _: optax.MaskedNode() if paths.plain(keys) in trained else None,
-            params,
-            is_leaf=paths.is_hole,
+        state.extras[LEAVES] = paths.rebuild(
+            params, lambda path, _: optax.MaskedNode() if path in trained else None, holes=True
         )
 
     if is_traced(state.count):

@@ -5,7 +5,7 @@ mean nothing. So these vectors have a fixed length, and an index says where each
 second page, also of fixed length, takes the leaves that the first has no room for.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -29,6 +29,10 @@ def blank(names: Sequence[str], leaves: int) -> dict[str, np.ndarray]:
     return scales
 
 
+def fresh(names: Sequence[str], ids: np.ndarray) -> dict[str, Any]:
+    return write(blank(names, len(ids)), ids, {})
+
+
 def _whole(scales: Arrays, name: str) -> Array:
     rest = scales[name + _REST]
     return jnp.concatenate([scales[name], rest], -1) if rest.shape[-1] > 1 else scales[name]
@@ -46,7 +50,7 @@ def read(scales: Arrays, ids: np.ndarray) -> dict[str, Array]:
     return {n: jnp.where(found, jnp.asarray(_whole(scales, n))[position], 0) for n in names}
 
 
-def write(scales: Arrays, ids: np.ndarray, values: Arrays) -> dict[str, Array]:
+def write(scales: Mapping[str, Any], ids: np.ndarray, values: Arrays) -> dict[str, Array]:
     """The scales, with `values` for the leaves with these ids, and no other leaves."""
     if not scales:
         return {}
@@ -54,9 +58,14 @@ def write(scales: Arrays, ids: np.ndarray, values: Arrays) -> dict[str, Array]:
     result = dict(scales)
     new: dict[str, Any] = {**values, INDEX: np.stack([ids[order], order])}
     for name, value in new.items():
-        length = _whole(scales, name).shape[-1]
+        rest = scales[name + _REST].shape[-1]
+        length = _FIRST_PAGE + (rest if rest > 1 else 0)
         padding = [(0, 0)] * (value.ndim - 1) + [(0, length - len(ids))]
-        padded = jnp.pad(value, padding).astype(np.int32 if name == INDEX else np.float32)
+        padded = (
+            (np if name == INDEX else jnp)
+            .pad(value, padding)
+            .astype(np.int32 if name == INDEX else np.float32)
+        )
         result[name] = padded[..., :_FIRST_PAGE]
         if length > _FIRST_PAGE:
             result[name + _REST] = padded[..., _FIRST_PAGE:]

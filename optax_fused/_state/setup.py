@@ -95,11 +95,15 @@ class Setup:
         groups = (group for group in self.groups if not group.frozen)
         return sorted({name for group in groups for name in group.format.scale_names})
 
+    def is_listed(self, group: Group, dtype: np.dtype) -> bool:
+        """Whether the state's vectors have an entry for a trained parameter of `dtype`."""
+        return self.stats or bool(self._fields(group, FLOAT32, is_narrow(dtype)))
+
     @property
     def lists_leaves(self) -> bool:
-        """Whether the state needs a tree of its leaves, beside any trees of moments."""
+        """Whether `stats` needs a tree of the leaves, as some have no moments to show them."""
         groups = (group for group in self.groups if not group.frozen)
-        return self.stats or not all(self._fields(group, FLOAT32, False) for group in groups)
+        return self.stats and not all(self._fields(group, FLOAT32, False) for group in groups)
 
     @property
     def key(self) -> str:

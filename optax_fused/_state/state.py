@@ -15,7 +15,9 @@ from optax_fused._sharding import host
 
 #: The keys of `extras`.
 LEAVES, NORMS = "trained_leaves", "leaf_norms"
-CYCLE_WEIGHT, AVERAGE_SHARE = "cycle_weight", "average_share"
+CYCLE_WEIGHT = "cycle_weight"
+#: Two numbers: 1 unless the state has been zeroed, and the last step's share in the average.
+AVERAGING = "averaging"
 
 
 class _Fields(NamedTuple):
@@ -114,7 +116,7 @@ def absences(per_leaf: Array, ids: np.ndarray, count: Array) -> tuple[Array, Arr
 
 
 def stored(state: FusedState) -> dict[Path, dict[str, Array]]:
-    """The arrays of each trained leaf, which may be none."""
+    """The arrays of each leaf that has any, or that `stats` lists."""
     listed = paths.flatten(state.extras.get(LEAVES))
     leaves: dict[Path, dict[str, Array]] = {
         path: {} for path, mark in listed.items() if isinstance(mark, optax.MaskedNode)
@@ -125,9 +127,9 @@ def stored(state: FusedState) -> dict[Path, dict[str, Array]]:
                 leaves.setdefault(path, {})[field] = array
     if (known := paths.unbox(state.per_leaf).shape[-1]) != vector_length(len(leaves)):
         raise ValueError(
-            f"The state was made for {known} leaves, but has moments for {len(leaves)}. Restore "
-            "it with the parameters that it was saved for, or carry it into the new ones with "
-            "optax_fused.convert_state(..., partial=True)."
+            f"The state was made for {known} leaves, but has moments for {len(leaves)}: it was "
+            "saved for other parameters or groups. Restore it without a target, and pass that to "
+            "optax_fused.convert_state, with partial=True if the tree has changed."
         )
     return leaves
 

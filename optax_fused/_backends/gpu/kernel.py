@@ -66,7 +66,7 @@ def launch_kernel(
         ]
         row = table.row(rows[block.slot]) if table.names else {}
         # In place, an inactive leaf is simply not stored, which is cheaper than a select.
-        only_rewrites = UPDATE not in program.writes and not program.totals
+        only_rewrites = not (UPDATE in program.writes or program.totals or program.unconditional)
         active = row.pop(ACTIVE) > 0 if only_rewrites and ACTIVE in row else True
 
         def turn(tile: Array, sums: dict[str, Array]) -> dict[str, Array]:

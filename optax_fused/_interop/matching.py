@@ -1,0 +1,108 @@
+"""Finds, for each array of a new state, its counterpart in a saved one."""
+
+import collections
+from collections.abc import Collection, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+
+from optax_fused._common import paths
+from optax_fused._common.paths import Path
+from optax_fused._interop.history import PIPELINE_FIELDS, History
+from optax_fused._interop.saved import Flat, Saved, is_true, names_only
+from optax_fused._interop.writing import Source, overlap
+from optax_fused._pipeline.program import AVERAGE, GRAD_SUM
+
+
+def _mismatch(path: Path, what: str, found: Any, wanted: Any) -> NoReturn:
+    raise ValueError(
+        f"At {paths.show(path)}, state has {found} and tx needs {wanted}, for {what}. Pass the "
+        "parameters that state was made for and a tx with the same rules, or pass partial=True "
+        "if the tree has changed."
+    )
+
+
+def _parts(history: History) -> dict[str, History]:
+    """What can move on its own: the slots, under their rule's name, and each other field."""
+    slots = {name: x for name, x in history.fields.items() if name not in PIPELINE_FIELDS}
+    parts = {history.rule_name: slots} if history.rule_name else {}
+    parts |= {name: {name: x} for name, x in history.fields.items() if name in PIPELINE_FIELDS}
+    return {name: history._replace(fields=fields) for name, fields in parts.items()}
+
+
+def _check_dropped(part: str, path: Path, source: Source, is_kept: bool, partial: bool) -> None:
+    counters = source.saved.counters
+    if part not in PIPELINE_FIELDS and not partial:
+        _mismatch(path, part, source.history.shape, "no moments")
+    if part == AVERAGE and not partial:
+        raise ValueError(
+            f"state has an average of {paths.show(path)}, and tx keeps none. "
+            "Give tx an ema=, or pass partial=True to drop it."
+        )
+    if part == GRAD_SUM and counters and is_true(counters.calls > 0) and (is_kept or not partial):
+        raise ValueError(
+            f"state holds {counters.calls} micro-batches, and tx does not accumulate. "
+            "Give tx an accumulate=, or convert right after a step."
+        )
+
+
+def match_leaves(
+    sources: Sequence[Saved], targets: Sequence[Saved], partial: bool
+) -> list[dict[Path, list[Source]]]:
+    """For each target, the parts of each leaf: the n-th of a kind for the n-th."""
+    queues = collections.defaultdict(list)
+    for saved in sources:
+        for path, history in saved.leaves.items():
+            for part, own in _parts(history).items():
+                queues[part, path].append(Source(saved, own))
+    was_averaged = any(part == AVERAGE for part, _ in queues)
+
+    matched: list[dict[Path, list[Source]]] = [{} for _ in targets]
+    for target, found in zip(targets, matched, strict=True):
+        for path, fresh in target.leaves.items():
+            for part in _parts(fresh):
+                if queues[part, path]:
+                    found.setdefault(path, []).append(queues[part, path].pop(0))
+                    shape = found[path][-1].history.shape
+                    if len(shape) != len(fresh.shape) or (shape != fresh.shape and not partial):
+                        _mismatch(path, part, shape, fresh.shape)
+                elif not partial and (
+                    part == fresh.rule_name or (part == AVERAGE and was_averaged)
+                ):
+                    _mismatch(path, part, "no moments", fresh.shape)
+    kept = {path for target in targets for path in target.leaves}
+    for (part, path), queue in queues.items():
+        for source in queue:
+            _check_dropped(part, path, source, path in kept, partial)
+    return matched
+
+
+def match_others(old: Flat, new: Flat, params: Collection[Path], partial: bool) -> Flat:
+    """Moves to the result the arrays of `old` that have a place in `new`: wrappers' states."""
+
+    def label(path: Path) -> tuple[Path, Path | None]:
+        """The tree like the parameters that the array is in, and its leaf, or else its path."""
+        owner = paths.owner(path, params)
+        return names_only(path[: len(path) - len(owner or ())]), owner
+
+    queues = collections.defaultdict(list)
+    for path in sorted(old, key=paths.sort_key):
+        queues[label(path)].append(path)
+    old_trees = {names for names, owner in queues if owner is not None}
+    result = {}
+    for path in sorted(new, key=paths.sort_key):
+        (names, owner), wanted = label(path), np.shape(new[path])
+        if queue := queues[names, owner]:
+            found = np.shape(old[queue[0]])
+            if found != wanted and not (partial and len(found) == len(wanted)):
+                _mismatch(path, "another transformation", found, wanted)
+            result[path] = overlap(old.pop(queue.pop(0)), new[path])
+        elif owner is not None and names in old_trees and not partial:
+            _mismatch(owner, paths.show(names), "nothing", wanted)
+    if partial:
+        # What a dropped or frozen parameter has left in a tree that the new state still has.
+        trees = {names for names, owner in map(label, new) if owner is not None}
+        for path in list(old):
+            if any(names_only(path[:n]) in trees for n in range(len(path))):
+                del old[path]
+    return result
