@@ -154,5 +154,6 @@ def test_a_run_with_every_option_resumes_in_mid_cycle(name, offload, save, tmp_p
     step = stepper(tx)
     params, state = train(tx, PARAMS, GRADS[:3], step=step)
     restored = save((params, state), tmp_path)((PARAMS, tx.init(PARAMS)))
-    resumed = train(tx, restored[0], GRADS[:3], state=restored[1], step=step)
+    placed = jax.device_put(restored[1], of.state_shardings(tx, PARAMS))
+    resumed = train(tx, restored[0], GRADS[:3], state=placed, step=step)
     assert_same_bits(resumed, train(tx, params, GRADS[:3], state=state, step=step))

@@ -195,9 +195,23 @@ def test_a_memory_kind_in_shardings_is_honoured_and_the_accessors_work():
     layout = of.state_shardings(tx, params)
     _, state = train(tx, params, GRADS, step=stepper(tx, out_shardings=(everywhere, layout)))
     for own in state, tx.init(params), of.convert_state(state, tx, params):
-        assert own.moments["mu_e4m3"]["kernel"].sharding == shardings["kernel"]
+        found = own.moments["mu_e4m3"]["kernel"].sharding
+        assert found.memory_kind == "pinned_host" and found.is_equivalent_to(shardings["kernel"], 2)
         assert own.moments["mu_e4m3"]["bias"].sharding.memory_kind == "device"
     assert_close(of.get_moments(state), of.get_moments(train(plain, PARAMS, GRADS)[1]), 2**-3)
+
+
+@pytest.mark.parametrize("name", ["adamw", "chain"])
+def test_a_restored_state_goes_back_to_the_host_or_raises(name, monkeypatch):
+    tx = ours(name, offload=True)
+    restored = jax.device_get(tx.init(PARAMS))
+    placed = jax.device_put(restored, of.state_shardings(tx, PARAMS))
+    for _, state in of.step(tx, PARAMS, restored, PARAMS), train(tx, PARAMS, GRADS, state=placed):
+        large = [x for x in jax.tree.leaves(state) if x.shape == (64, 80)]
+        assert {x.sharding.memory_kind for x in large} == {"pinned_host"}
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    with pytest.raises(ValueError, match=r"bias is offloaded.*device_put"):
+        train(tx, PARAMS, GRADS, state=restored)
 
 
 def test_a_state_that_the_user_moved_whole_to_the_host():

@@ -50,7 +50,9 @@ def state_shardings(tx: optax.GradientTransformation, params: Any) -> Any:
         if leaves[owner].shape != leaf.shape:
             sharding = everywhere
         offloaded = note is not None and is_offloaded(note.setup, hint)
-        moves = offloaded and (leaves[owner].shape == leaf.shape or is_large(leaf, leaves[owner]))
+        moves = offloaded and (
+            leaves[owner].shape == leaf.shape or is_large(leaf, leaves[owner].shape)
+        )
         return sharding.with_memory_kind(host.KIND) if moves else sharding
 
     def of_members(members: Any, note: InitNote) -> Any:

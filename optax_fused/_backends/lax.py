@@ -52,7 +52,7 @@ def _run_leaf(
     index = None
     if program.streams and not smooth:
         index = block_index(leaf[GRAD], strides, 0) + row.get(ORIGIN, wrap(0))
-    written, terms = apply(program, row, index, leaf, smooth=smooth)
+    written, terms = apply(program.for_xla(), row, index, leaf, smooth=smooth)
     if UPDATE in written:
         written[UPDATE] = written[UPDATE].astype(program.update_dtype)
     return written, {name: reduce(name, x) for name, x in terms.items()}

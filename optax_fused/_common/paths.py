@@ -64,6 +64,11 @@ def flatten(tree: Any, is_leaf: Callable[[Any], bool] = is_hole) -> dict[Path, A
     return {plain(keys): unbox(leaf) for keys, leaf in found}
 
 
+def leaves(tree: Any) -> dict[Path, Any]:
+    """`flatten`, without the holes."""
+    return {path: leaf for path, leaf in flatten(tree).items() if not is_hole(leaf)}
+
+
 def rebuild(tree: Any, leaf_at: Callable[[Path, Any], Any], *, holes: bool = False) -> Any:
     """Maps over the leaves with their paths, and over the holes only if asked."""
     return jax.tree.map_with_path(

@@ -5,7 +5,7 @@ in the traced program of a chain or a wrapper, which hides them from Python.
 """
 
 import functools
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -114,7 +114,9 @@ class Recording:
 
     def __init__(self, function: Callable[..., Sequence[Any]], *args: Any) -> None:
         closed = jax.make_jaxpr(function)(*args)
-        self._jaxpr, self._consts, self._args = closed.jaxpr, closed.consts, args
+        self._jaxpr, self._waiting = closed.jaxpr, closed.jaxpr.eqns
+        inputs = *self._jaxpr.constvars, *self._jaxpr.invars
+        self._known = dict(zip(inputs, (*closed.consts, *jax.tree.leaves(args)), strict=True))
         self._atoms: dict[int, Any] = {}
         self.outputs = self._names(self._jaxpr.outvars)
 
@@ -143,9 +145,35 @@ class Recording:
             for e in self._jaxpr.eqns
             if not any(id(atom) in without for atom in (*e.invars, *e.outvars))
         ]
-        jaxpr = self._jaxpr.replace(
-            eqns=equations,
-            outvars=[self._atoms[name] for name in wanted],
-            debug_info=self._jaxpr.debug_info.with_unknown_names(),
+        outputs = [self._atoms[name] for name in wanted]
+        found = self._evaluate(equations, self._known, outputs)
+        return dict(zip(wanted, found, strict=True))
+
+    def run_further(self, wanted: Sequence[int] | None, arguments: Mapping[int, Any]) -> list[Any]:
+        """Runs only what the wanted values need and no earlier call has run, or else all the rest.
+
+        `arguments` replace the function's own, by position, from now on.
+        """
+        self._known |= {self._jaxpr.invars[number]: x for number, x in arguments.items()}
+        outputs = [self._atoms[name] for name in (self.outputs if wanted is None else wanted)]
+        needed, now, later = {*map(id, outputs)}, [], []
+        for equation in reversed(self._waiting):
+            if wanted is None or any(id(atom) in needed for atom in equation.outvars):
+                now.append(equation)
+                needed.update(map(id, equation.invars))
+            else:
+                later.append(equation)
+        self._waiting = later[::-1]
+        made = [x for e in now for x in e.outvars if not isinstance(x, core.DropVar)]
+        read = {x: value for x, value in self._known.items() if id(x) in needed}
+        found = self._evaluate(now[::-1], read, [*made, *outputs])
+        self._known |= zip(made, found, strict=False)
+        return found[len(made) :]
+
+    def _evaluate(
+        self, equations: list[Any], known: dict[Any, Any], outputs: list[Any]
+    ) -> list[Any]:
+        jaxpr = core.Jaxpr(
+            [], [*known], outputs, equations, debug_info=self._jaxpr.debug_info.with_unknown_names()
         )
-        return dict(zip(wanted, jax.core.eval_jaxpr(jaxpr, self._consts, *self._args), strict=True))
+        return jax.core.eval_jaxpr(jaxpr, [], *known.values())  # type: ignore[no-any-return]

@@ -1,6 +1,7 @@
 """The members of `chain`: other transformations, which run in float32 inside our pipeline."""
 
 import dataclasses
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,7 +15,8 @@ from optax_fused._common import paths, unstable
 from optax_fused._common.checks import FLOAT32, widened
 from optax_fused._common.indices import take
 from optax_fused._common.paths import Path
-from optax_fused._engine import dispatch
+from optax_fused._engine import dispatch, members_offloaded
+from optax_fused._engine.plan import Plan
 from optax_fused._engine.stepping import Context, noise_columns, only
 from optax_fused._formats import Float32
 from optax_fused._formats.base import Arrays
@@ -52,9 +54,9 @@ def _tree(model: Any, arrays: Mapping[Path, Any]) -> Any:
     return paths.rebuild(model, lambda path, _: arrays.get(path))
 
 
-def is_large(leaf: Any, param: Any) -> bool:
-    """Whether `offload` moves this array of a member, which belongs to `param`."""
-    return np.ndim(leaf) > 0 and np.size(leaf) >= np.size(param)
+def is_large(leaf: Any, shape: tuple[int, ...]) -> bool:
+    """Whether `offload` moves this array of a member, which belongs to a parameter of `shape`."""
+    return np.ndim(leaf) > 0 and np.size(leaf) >= math.prod(shape)
 
 
 def _check_ours(members: Any, params: Any) -> None:
@@ -103,11 +105,23 @@ def init(options: Options, members: Any, params: Any, trained: Mapping[Path, Any
         if path in mirrors:
             dtype = setup.member_dtype if leaf.dtype == FLOAT32 else leaf.dtype
             leaf = placement.copy(leaf, jnp.dtype(dtype), hints[owner])
-        moves = is_offloaded(setup, hints[owner]) and is_large(leaf, wide[owner])
+        moves = is_offloaded(setup, hints[owner]) and is_large(leaf, wide[owner].shape)
         return host.store(leaf) if moves else leaf
 
     anchor = next(iter(wide.values()), None)
     return placement.scalars_beside(paths.rebuild(state, keep), anchor)
+
+
+def placed(plan: Plan, state: Any) -> Any:
+    """The members' state, with what is offloaded on the host."""
+    leaves = {leaf.path: leaf for leaf in plan.leaves}
+
+    def place(path: Path, x: Any) -> Any:
+        leaf = leaves.get(paths.owner(path, leaves))  # type: ignore[arg-type]
+        moves = leaf is not None and leaf.offloaded and is_large(x, leaf.shape)
+        return host.offloaded(paths.show(path), x) if moves else x
+
+    return paths.rebuild(state, place) if any(x.offloaded for x in plan.leaves) else state
 
 
 def _master(leaf: Leaf) -> Array:
@@ -162,30 +176,37 @@ def update(
         params = _tree(model, {path: _master(leaves[i]) for path, i in number_of.items()})
 
     # Only the members' own `init` knows which of these arrays they chose to keep narrow.
-    present = host.fetch(state)
-    old, mirrors = paths.flatten(present), _mirrors(state, grads)
+    mirrors = _mirrors(state, grads)
     narrow = {}
     if context.plan.setup.member_dtype == jnp.bfloat16:
         own = paths.flatten(jax.eval_shape(members.init, _tree(model, grads)))
         narrow = {p: number_of[owner] for p, owner in mirrors.items() if own[p].dtype == FLOAT32}
-    wide = paths.rebuild(present, lambda path, x: x.astype(FLOAT32) if path in narrow else x)
-    ours = find_states(state)
-    if ours and ACTIVE in columns:
+    if (ours := find_states(state)) and ACTIVE in columns:
         # They keep their own clocks and scales for a leaf that sits out.
         flags = dict(zip(number_of, columns[ACTIVE] > 0, strict=True))
         extra = {**extra, "active": _tree(model, flags)}
-    updates, new_state = members.update(_tree(model, grads), wide, params, **extra)
-    rounded = _store(context, columns, narrow, paths.flatten(new_state), old) if narrow else {}
 
-    def settle(path: Path, new: Any) -> Any:
-        if path in rounded:
-            return rounded[path]
-        if ACTIVE not in columns:
-            return new
-        owner, active = paths.owner(path, grads), columns[ACTIVE] > 0
-        is_shared = owner is None or paths.nearest(path, ours) is not None
-        takes_part = active.any() if is_shared else active[number_of[owner]]  # type: ignore[index]
-        return jnp.where(takes_part, new, old[path])
+    def run(state: Any) -> Any:
+        wide = paths.rebuild(state, lambda path, x: x.astype(FLOAT32) if path in narrow else x)
+        return members.update(_tree(model, grads), wide, params, **extra)
+
+    def settle(new: Mapping[Path, Any], old: Mapping[Path, Any]) -> dict[Path, Any]:
+        """These arrays of the new state, rounded, and unchanged for a leaf that sits out."""
+        numbers = {path: narrow[path] for path in new if path in narrow}
+        result = {**new, **(_store(context, columns, numbers, new, old) if numbers else {})}
+        for path in [p for p in new if p not in numbers] if ACTIVE in columns else ():
+            owner, active = paths.owner(path, grads), columns[ACTIVE] > 0
+            is_own = owner is not None and paths.nearest(path, ours) is None
+            takes_part = active[number_of[owner]] if is_own else active.any()  # type: ignore[index]
+            result[path] = jnp.where(takes_part, new[path], old[path])
+        return result
+
+    if any(map(host.holds, jax.tree.leaves(state))):
+        updates, new_state = members_offloaded.stream(run, settle, state, grads)
+    else:
+        updates, new_state = run(state)
+        settled = settle(paths.leaves(new_state), paths.leaves(state))
+        new_state = paths.rebuild(new_state, lambda path, _: settled[path])
 
     update_at = paths.flatten(updates)
     found: list[Any] = [update_at.get(path) for path in number_of]
@@ -194,4 +215,4 @@ def update(
         if paths.is_hole(x)
         else jnp.broadcast_to(x, grad.shape).astype(grad.dtype)
         for x, grad in zip(found, grads.values(), strict=True)
-    ], host.store_like(paths.rebuild(new_state, settle), state)
+    ], new_state

@@ -107,6 +107,7 @@ class Optimizer:
         if self.members is None:
             results = small, written = compiled_advance(plan, in_place, *arguments)
         else:
+            state = state._replace(members=chained.placed(plan, state.members))
             theirs = {name: x for name, x in extra.items() if name not in EXTRA_ARGUMENTS}
             members = functools.partial(chained.update, self.members, state.members, model, theirs)
             small, written = advance(

@@ -45,6 +45,7 @@ class LeafPlan:
     layout: Layout
     #: False where zeros stand in for a gradient of `None`.
     has_gradient: bool = True
+    offloaded: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -207,7 +208,7 @@ def make(options: Options, grads: Any, state: FusedState, params: Any) -> tuple[
         leaf[GRAD] = grad_at[path] if has_gradient else jnp.zeros_like(leaf[PARAM])
         leaf, dtype = _arrays(setup, groups[path], path, leaf)
         if is_offloaded(setup, hints[path]):
-            leaf |= host.store({name: leaf[name] for name in fields})
+            leaf |= {name: host.offloaded(paths.show(path), leaf[name]) for name in fields}
         anchor = leaf[next(iter(fields), PARAM if PARAM in leaf else GRAD)]
         plans.append(
             LeafPlan(
@@ -221,6 +222,7 @@ def make(options: Options, grads: Any, state: FusedState, params: Any) -> tuple[
                 dtype,
                 layouts.find(anchor, hints[path], state.count),
                 has_gradient,
+                is_offloaded(setup, hints[path]),
             )
         )
         leaves.append(leaf)

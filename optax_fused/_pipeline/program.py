@@ -55,6 +55,10 @@ class Program(abc.ABC):
     def writes(self) -> tuple[str, ...]:
         return self.rewrites + (UPDATE,) * (self.update_dtype is not None)
 
+    def for_xla(self) -> "Program":
+        """The same, for a compiler that may skip a cast whose result is widened again."""
+        return self
+
     @abc.abstractmethod
     def compute(self, row: Arrays, noise: Arrays, arrays: Arrays, smooth: bool) -> Arrays:
         """Each array that it writes, and each element's term in each total.

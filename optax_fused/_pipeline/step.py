@@ -70,6 +70,10 @@ class Step(Program):
     format: Format
     #: With `None`, the output is the rule's bare direction.
     finish: Finish | None
+    casts_may_be_skipped: bool = False
+
+    def for_xla(self) -> "Step":
+        return dataclasses.replace(self, casts_may_be_skipped=True)
 
     @property
     def rewrites(self) -> tuple[str, ...]:
@@ -157,6 +161,8 @@ class Step(Program):
         found = {UPDATE: update, PARAM: _add(finish, arrays[PARAM], move)}
 
         new = found[PARAM].astype(self.dtype)
+        if self.casts_may_be_skipped and finish.rounding and not smooth:
+            new = round_to_nearest(new, dtype)
         if finish.rounding == "compensated":
             kept = residual = arrays[RESIDUAL].astype(jnp.int32)
             if not smooth:

@@ -6,6 +6,8 @@ from typing import Any
 import jax
 from jax import Array, lax
 
+from optax_fused._common.checks import is_traced
+
 KIND = "pinned_host"
 #: A part is one leaf, or small ones of up to this many bytes. XLA keeps two copies in
 #: flight, so with more arrays in a part both would go the same way.
@@ -30,6 +32,17 @@ def fetch(tree: Any) -> Any:
 
 def store(tree: Any) -> Any:
     return jax.tree.map(lambda x: x if holds(x) else jax.device_put(x, jax.memory.Space.Host), tree)
+
+
+def offloaded(name: str, x: Any) -> Any:
+    """An array of the state that belongs on the host, wherever a restore has left it."""
+    # XLA fails to compile such a move if the array is donated, which tracing does not show.
+    if is_traced(x) and not holds(x) and jax.default_backend() != "cpu":
+        raise ValueError(
+            f"The state of {name} is offloaded, but is not in host memory. After restoring it, "
+            "call jax.device_put(state, optax_fused.state_shardings(tx, params))."
+        )
+    return store(x)
 
 
 def store_like(tree: Any, model: Any) -> Any:
