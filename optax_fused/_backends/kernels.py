@@ -47,8 +47,9 @@ def run(tasks: tuple[Task, ...], implementation: str, table: Table, leaves: list
         compiled = functools.partial(unstable.call_when_lowered, backends, reference)
         if (kernel := routing.interpreted_kernel(implementation)) is None:
             return compiled(*args)
-        # Like the kernels, their interpreters refuse the types of a `shard_map`'s values.
-        interpreter = backends.on(kernel, interpret=True)
+        # XLA runs the interpreters. Like the kernels, they refuse the types of a `shard_map`.
+        for_xla = tuple(task._replace(program=task.program.for_xla()) for task in tasks)
+        interpreter = _Backends(for_xla, implementation).on(kernel, interpret=True)
         interpreted = functools.partial(unstable.call_untyped, interpreter, reference)
         return lax.platform_dependent(*args, cpu=interpreted, default=compiled)
 

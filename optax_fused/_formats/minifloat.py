@@ -73,15 +73,17 @@ def round_stochastically(x: Array, dtype: DTypeLike, noise: Array | None) -> Arr
 
 
 def round_to_nearest(x: Array, dtype: DTypeLike) -> Array:
-    """A cast to 16 bits and back, which no compiler can skip and which needs no such dtype."""
+    """A cast to 16 bits and back, which no compiler can skip and which needs no such dtype.
+
+    A NaN, or a value past the largest, is left as it is.
+    """
 
     def half(bits: Array, dropped: int) -> Array:
         return ((bits >> dropped) & 1) + ((1 << (dropped - 1)) - 1)
 
     x = x.astype(jnp.float32)
     rounded = _round_bits(x, dtype, half, signed=True)
-    infinite = from_bits(to_bits(x) & SIGN_MASK | EXPONENT_MASK)
-    return lax.select(x == x, lax.select(_in_range(rounded, dtype), rounded, infinite), x)
+    return lax.select(_in_range(x, dtype), rounded, x)
 
 
 #: How far the exponent's bias in float32 is above that in float16.
@@ -101,7 +103,9 @@ def from_float16_bits(bits: Array) -> Array:
 
 def to_float16_bits(x: Array) -> Array:
     """The uint16 that holds the float16 nearest to `x`."""
-    size = jnp.abs(round_to_nearest(x, jnp.float16))
+    # Up to half a spacing past the largest value still rounds to it.
+    size = jnp.abs(x.astype(jnp.float32))
+    size = lax.select(size < 65520, round_to_nearest(jnp.minimum(size, 65504), jnp.float16), size)
     bits = lax.select(
         size < 2.0**-14, (size * 2.0**24).astype(jnp.int32), (to_bits(size) - _REBIAS) >> 13
     )
