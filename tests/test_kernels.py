@@ -247,7 +247,8 @@ def test_auto_on_a_gpu(gpu):
     assert calls(large, "bfloat16") == calls((1024,), "float32") == 1
     assert calls(large, "bfloat16", clip_norm=1.0) == 2
     assert calls(large, "float32", stats=True) == 1
-    assert calls(large, "float32", accumulate=2) == 2
+    # A cycle's first call, its middle ones and its last.
+    assert calls(large, "float32", accumulate=2) == 3
     assert calls(large, "float32") == calls((1000,), "bfloat16") == 0
     assert calls(large, "bfloat16", "update") == 0
     assert calls(large, "bfloat16", platform="cpu") == calls(large, "bfloat16", platform="tpu") == 0
