@@ -9,7 +9,7 @@ import numpy as np
 import optax
 import pytest
 from jax.sharding import AxisType
-from support import assert_close, compilations, draw, each_format, train
+from support import FORMATS, assert_close, compilations, draw, each_format, train
 
 import optax_fused as of
 
@@ -108,7 +108,7 @@ def test_nnx_optimizers(moments, kind):
     assert_close(*results)
 
 
-@pytest.mark.parametrize("moments", ["float32", "packed16", "chain", "sgd"])
+@pytest.mark.parametrize("moments", [*FORMATS, "chain", "sgd"])
 def test_equinox_filtered_trees(moments):
     # Besides arrays, it holds functions, Python numbers and a key.
     layers = [eqx.nn.MLP(3, 1, 8, 1, key=jax.random.key(0)), eqx.nn.Dropout(0.1, inference=True)]

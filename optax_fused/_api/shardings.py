@@ -26,7 +26,7 @@ def state_shardings(tx: optax.GradientTransformation, params: Any) -> Any:
     """
     state = jax.eval_shape(tx.init, params)
     notes = notes_of(tx, params, find_states(state))
-    leaves = {path: x for path, x in paths.flatten(params).items() if not paths.is_hole(x)}
+    leaves = paths.leaves(params)
     known = {path: getattr(leaf, "sharding", None) for path, leaf in leaves.items()}
     hints = [leaf.hint for note in notes.values() for leaf in note.leaves.values()]
     named = [s for s in (*hints, *known.values()) if isinstance(s, NamedSharding)]

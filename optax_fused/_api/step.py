@@ -1,7 +1,7 @@
 """`step`: new parameters in one pass, for any Optax transformation."""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import jax
@@ -10,7 +10,7 @@ import optax
 
 from optax_fused._common import paths
 from optax_fused._common.checks import is_traced, with_standard_promotion
-from optax_fused._engine.controls import EXTRA_ARGUMENTS
+from optax_fused._engine.controls import asked_for
 from optax_fused._engine.optimizer import Optimizer, keep_weak_type
 from optax_fused._interop import rounding_last
 from optax_fused._interop.fusing import TracedUpdate, Updated
@@ -18,7 +18,7 @@ from optax_fused._pipeline.program import GRAD_SUM
 from optax_fused._state.state import find_states, is_state, stored
 
 
-def _refuse(names: set[str], why: str) -> None:
+def _refuse(names: Collection[str], why: str) -> None:
     if names:
         raise ValueError(
             f"{' and '.join(f'{name}=' for name in sorted(names))} would have no effect: {why}. "
@@ -28,7 +28,7 @@ def _refuse(names: set[str], why: str) -> None:
 
 def _update(tx: Any, grads: Any, state: Any, params: Any, extra: Mapping[str, Any]) -> Updated:
     """`tx.update`, in place as far as that is possible, and with every rounding done."""
-    asked = {name for name in EXTRA_ARGUMENTS if extra.get(name) is not None}
+    asked = asked_for(extra)
     rounds = rounding_last.is_needed(state, params)
     given = rounding_last.flagged(state, True) if rounds else state
     traced = result = None
@@ -154,8 +154,7 @@ def step(
     # Transformations may edit the containers that they are given.
     grads, own_state, own_params = jax.tree.map(lambda x: x, (grads, state, params))
     if not find_states(state):
-        asked = {name for name in EXTRA_ARGUMENTS if extra_args.get(name) is not None}
-        _refuse(asked, "tx holds no optimizer of optax_fused")
+        _refuse(asked_for(extra_args), "tx holds no optimizer of optax_fused")
         updates, new_state = tx.update(grads, own_state, own_params, **extra_args)
         return _apply(Updated(updates, new_state, own_params, {})), new_state
 

@@ -20,6 +20,11 @@ from optax_fused._state.options import Options
 EXTRA_ARGUMENTS = ("active", "skip", "grad_scale", "batch_weight")
 
 
+def asked_for(extra: Mapping[str, Any]) -> frozenset[str]:
+    """Those of our extra arguments that were given."""
+    return frozenset(name for name in EXTRA_ARGUMENTS if extra.get(name) is not None)
+
+
 class Controls(NamedTuple):
     given: settings.Given
     seed: Array

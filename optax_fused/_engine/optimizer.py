@@ -127,7 +127,7 @@ class Optimizer:
 
         zeros = _zero_updates(params, grads, state, done)
         if is_traced(small.count):
-            note = UpdateNote(frozenset(n for n in EXTRA_ARGUMENTS if extra.get(n) is not None))
+            note = UpdateNote(controlling.asked_for(extra))
             values: list[Any] = []
             if self.members is None and params is not None:
                 values, tree = jax.tree.flatten((arguments, results, list(zeros.values())))

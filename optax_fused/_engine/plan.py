@@ -191,8 +191,7 @@ def make(options: Options, grads: Any, state: FusedState, params: Any) -> tuple[
     needed = {path for path, fields in held.items() if fields.keys() & {GRAD_SUM, AVERAGE}}
     absent = {p for p in (*everyone, *grad_at) if is_absent(grad_at.get(p))}
     if absent and setup.member_dtype is not None:
-        arrays = paths.flatten(state.members).items()
-        needed |= {paths.owner(p, absent) for p, x in arrays if not paths.is_hole(x)} - {None}  # type: ignore[arg-type]
+        needed |= {paths.owner(p, absent) for p in paths.leaves(state.members)} - {None}  # type: ignore[arg-type]
     if params is None and (missing := needed & absent):
         raise ValueError(
             f"The gradient of {paths.show(missing.pop())} is None, which accumulate= and chain "

@@ -62,9 +62,7 @@ def is_true(flag: Any) -> bool:
 
 def flatten(tree: Any) -> Flat:
     flat: Flat = {}
-    for path, leaf in paths.flatten(tree).items():
-        if paths.is_hole(leaf):
-            continue
+    for path, leaf in paths.leaves(tree).items():
         if (names := paths.canonical(path)) in flat:
             raise ValueError(
                 f"Two leaves have the path {paths.show(path)}, if their keys are read as text. "
