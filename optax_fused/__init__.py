@@ -2,7 +2,7 @@
 
 from optax_fused import schedules
 from optax_fused._api.access import get_hyperparams, get_stats, set_hyperparams
-from optax_fused._api.constructors import adam, adamw, chain, lion, scale_by_adam, sgd
+from optax_fused._api.constructors import adam, adamw, chain, lion, muon, scale_by_adam, sgd
 from optax_fused._api.convert import convert_state
 from optax_fused._api.describe import describe
 from optax_fused._api.moments import get_ema, get_moments
@@ -28,6 +28,7 @@ __all__ = [
     "get_moments",
     "get_stats",
     "lion",
+    "muon",
     "scale_by_adam",
     "schedules",
     "set_hyperparams",

@@ -1,8 +1,8 @@
 """The optimizers that are timed, by name.
 
 A name is `optimizer/parameter dtype/interface`. The optimizer is `optax` or one of our moment
-formats, after `lion-`, `sgd-` or `adabelief-` if it is no AdamW. The interface is `step` or
-`update`. Then come any of `+clip`, `+guards` (clipping and the overflow check), `+accumulate`
+formats, after `lion-`, `sgd-`, `muon-` or `adabelief-` if it is no AdamW. The interface is
+`step` or `update`. Then come any of `+clip`, `+guards` (clipping and the overflow check), `+accumulate`
 (8 calls), `+ema`, `+offload`, and for ours `+stats`, `+compensated`, `+lax` and `+pallas`.
 """
 
@@ -18,11 +18,23 @@ import optax_fused as of
 
 CYCLE, DECAY = 8, 0.999
 _DTYPES = {"f32": jnp.float32, "bf16": jnp.bfloat16}
+
+
+def _matrices(params: Any) -> Any:
+    """Muon takes the matrices, and the stacks of them."""
+    numbers = optax.contrib.MuonDimensionNumbers(-2, -1)
+    return jax.tree.map(lambda p: numbers if p.ndim in (2, 3) else None, params)
+
+
 #: Optax's constructor, and ours.
 _RULES: dict[str, tuple[Any, Any]] = {
     "": (optax.adamw, of.adamw),
     "lion": (optax.lion, of.lion),
     "sgd": tuple(functools.partial(library.sgd, momentum=0.9) for library in (optax, of)),
+    "muon": tuple(
+        functools.partial(library.muon, muon_weight_dimension_numbers=_matrices)
+        for library in (optax.contrib, of)
+    ),
     "adabelief": (optax.adabelief, lambda rate, **own: of.chain(optax.adabelief(rate), **own)),
 }
 #: Optax has a form of these. A sum and an average have the parameters' dtype.
@@ -62,6 +74,8 @@ RULES = [
     "lion-optax/bf16/update+clip",
     "lion-float8/bf16/step+clip",
 ]
+MUON = ["muon-optax/f32/update", "muon-optax/bf16/update", "muon-bfloat16/bf16/step"]
+MUON_IN_FLOAT32 = ["muon-optax/f32/update", "muon-float32/f32/step", "muon-float32/f32/update"]
 LOOP = [
     "optax/f32/update+clip+accumulate",
     "float32/f32/step+clip+accumulate",
@@ -81,6 +95,14 @@ LOOP = [
 SUITE = {
     "llama1b": BASIC + FORMATS + GUARDED + RULES + LOOP,
     "gpt2": BASIC + GUARDED,
+    "llama1b-hidden": [
+        *MUON,
+        "muon-float32/f32/step",
+        "muon-bfloat16/bf16/update",
+        "muon-bfloat16/bf16/step+lax",
+        "muon-float8/bf16/step",
+    ],
+    "gpt2-hidden": [*MUON, "muon-float32/f32/step"],
     "lora": [*BASIC, "lion-optax/f32/update", "lion-float32/f32/step"],
 }
 
@@ -154,6 +176,6 @@ def parse(name: str) -> Case:
         tx,
         _DTYPES[dtype],
         {"step": step, "update": update}[interface],
-        None if {"accumulate", "offload"} & {*extras} else reads,
+        None if {"accumulate", "offload"} & {*extras} or rule == "muon" else reads,
         "+".join([rule + dash + BASELINE, *(extra for extra in extras if extra in _SHARED)]),
     )

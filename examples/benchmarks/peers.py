@@ -1,4 +1,4 @@
-"""PyTorch's fused AdamW and flashoptim, where they are installed and a GPU is there."""
+"""The peers in PyTorch, where they are installed and a GPU is there."""
 
 import importlib.util
 from collections.abc import Iterator
@@ -27,6 +27,23 @@ def time_peers(shapes: Shapes) -> Iterator[tuple[str, str, float]]:
             param.grad = draw(param.shape)
         optimizer = optimizer_type(params, **options)
         return wall_ms(lambda _: optimizer.step(), None, lambda _: torch.cuda.synchronize())[0]
+
+    if all(len(shape) == 2 for shape in shapes):
+        yield "muon-torch/bf16", f"muon-{BASELINE}", wall(torch.bfloat16, torch.optim.Muon)
+        if importlib.util.find_spec("gram_newton_schulz"):
+            from gram_newton_schulz import Muon as GramMuon
+
+            has_kernels = bool(importlib.util.find_spec("quack"))
+            time = wall(torch.bfloat16, GramMuon, ns_use_kernels=has_kernels)
+            name = "muon-gram-newton-schulz/bf16" + " (no kernels)" * (not has_kernels)
+            yield name, f"muon-{BASELINE}", time
+        if importlib.util.find_spec("emerging_optimizers"):
+            from emerging_optimizers.orthogonalized_optimizers.muon import Muon
+
+            # It refuses bfloat16 parameters.
+            time = wall(torch.float32, Muon, use_syrk=True, nesterov=True)
+            yield "muon-emerging-optimizers/f32", f"muon-{BASELINE}", time
+        return
 
     yield "torch fused/f32", BASELINE, wall(torch.float32, torch.optim.AdamW, fused=True)
     if importlib.util.find_spec("flashoptim"):

@@ -52,4 +52,10 @@ TREES: dict[str, Shapes] = {
     "mlp": [(784, 512), (512,), (512, 10), (10,)],
     # Llama's proportions at a size for a CPU.
     "llama40m": _llama(16384, 512, 128, 2048, 8),
+    "odd": _llama(30001, 1100, 220, 2900, 10),
+}
+#: What Muon takes of a model: the matrices between its embeddings and its head.
+TREES |= {
+    f"{name}-hidden": [shape for shape in TREES[name][embeddings:] if len(shape) == 2]
+    for name, embeddings in (("llama1b", 1), ("gpt2", 2))
 }

@@ -109,7 +109,8 @@ def get_stats(state: Any) -> dict[str, Any]:
 def _rule_with(names: list[str]) -> type[Rule]:
     """The rule whose hyperparameters a group has."""
     own = set(names) - hyperparams.OF_A_GROUP.keys() - SHARED.keys()
-    return next((rule for rule in RULES.values() if set(rule.ranges) == own), Identity)
+    rules: list[type[Rule]] = [Identity, *RULES.values()]
+    return min((r for r in rules if own <= r.ranges.keys()), key=lambda rule: len(rule.ranges))
 
 
 def _set(state: FusedState, group: str, values: Mapping[str, Value | None]) -> FusedState:

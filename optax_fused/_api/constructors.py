@@ -10,8 +10,9 @@ import optax
 from jax.typing import ArrayLike, DTypeLike
 
 from optax_fused._engine.optimizer import Optimizer
-from optax_fused._rules import SGD, Adam, Lion, Rule
+from optax_fused._rules import SGD, Adam, Lion, Muon, Rule
 from optax_fused._rules.base import Identity
+from optax_fused._rules.newton_schulz import STANDARD
 from optax_fused._state.hyperparams import Value
 from optax_fused._state.options import resolve
 
@@ -19,9 +20,9 @@ Groups = Mapping[str, Mapping[str, Any]]
 
 
 def _build(
-    rule: type[Rule], arguments: Mapping[str, Any], members: Any = None
+    rule: type[Rule], arguments: Mapping[str, Any], members: Any = None, others: Any = None
 ) -> optax.GradientTransformationExtraArgs:
-    optimizer = Optimizer(resolve(rule, arguments), members)
+    optimizer = Optimizer(resolve(rule, arguments, others), members)
     return optax.GradientTransformationExtraArgs(optimizer.init, optimizer.update)
 
 
@@ -111,7 +112,7 @@ def adamw(
         `get_stats`.
       groups: For each group's name, the arguments that it overrides: any from `learning_rate`
         to `bias_correction` but `mask`. Also `frozen=True`, and `rule`, which is `"adamw"`,
-        `"lion"` or `"sgd"`.
+        `"lion"`, `"sgd"` or `"muon"`.
       labels: Each leaf's group, or `"default"`: a tree prefix of names, or a function of
         the parameters that returns one.
       shardings: The layout of the moments: a tree prefix of `NamedSharding` or
@@ -278,6 +279,111 @@ def sgd(
     `adam`'s does. The other keywords are those of `adamw`.
     """
     return _build(SGD, locals())
+
+
+def muon(
+    learning_rate: Value,
+    ns_coeffs: Any = STANDARD,
+    ns_steps: int = 5,
+    beta: Value = 0.95,
+    eps: Value = 1e-8,
+    weight_decay: Value = 0.0,
+    weight_decay_mask: Any = None,
+    mu_dtype: DTypeLike | None = None,
+    *,
+    nesterov: bool = True,
+    adaptive: bool = False,
+    preconditioning: str = "frobenius",
+    adam_b1: Value = 0.9,
+    adam_b2: Value = 0.999,
+    adam_eps_root: Value = 0.0,
+    adam_weight_decay: Value = 0.0,
+    adam_learning_rate: Value | None = None,
+    muon_weight_dimension_numbers: Any = None,
+    consistent_rms: Value | None = None,
+    ns_dtype: DTypeLike | None = None,
+    normalize_rows: bool = False,
+    beta2: Value = 0.95,
+    moments: str = "float32",
+    adam_moments: str | None = None,
+    param_rounding: str = "stochastic",
+    cautious_weight_decay: bool = False,
+    clip_norm: Value | None = None,
+    skip_nonfinite: bool = False,
+    accumulate: Value | None = None,
+    accumulate_dtype: DTypeLike | None = None,
+    ema: Value | None = None,
+    ema_dtype: DTypeLike | None = None,
+    learning_rate_scale: Value = 1.0,
+    rate_multipliers: Any = None,
+    stats: bool = False,
+    groups: Groups | None = None,
+    labels: Any = None,
+    shardings: Any = None,
+    offload: bool = False,
+    seed: ArrayLike = 0,
+    implementation: str = "auto",
+) -> optax.GradientTransformationExtraArgs:
+    """Muon for the matrices, and AdamW for the other leaves, which form the group `"adam"`.
+
+    With `ns_dtype=jnp.float32` it gives `optax.contrib.muon`'s results. For a matrix `p` with
+    gradient `g`, leaving out bias correction::
+
+        mu = beta * mu + (1 - beta) * g
+        x = beta * mu + (1 - beta) * g if nesterov else mu
+        x = x / (norm(x) + eps)
+        for a, b, c in ns_coeffs:
+            x = a * x + b * (x @ x.T) @ x + c * (x @ x.T) @ (x @ x.T) @ x
+        p = p - learning_rate * (sqrt(max(1, outputs / inputs)) * x + weight_decay * p)
+
+    >>> import jax.numpy as jnp
+    >>> import optax_fused as of
+    >>> tx, params = of.muon(1.0, "polar_express", 8), jnp.zeros((2, 2))
+    >>> params, _ = of.step(tx, jnp.diag(jnp.array([-3.0, -0.1])), tx.init(params), params)
+    >>> [round(float(p), 2) for p in jnp.diag(params)]
+    [1.0, 1.0]
+
+    The keywords from `param_rounding` on are those of `adamw`.
+
+    Args:
+      learning_rate: The step size.
+      ns_coeffs: The iteration's `(a, b, c)`, a row of them for each step, or `"standard"`,
+        `"dion"` or `"polar_express"`.
+      ns_steps: The number of steps of the iteration. As in Optax, a table has its own.
+      beta: The decay of the momentum.
+      eps: Added to each matrix's norm, and to AdamW's denominator.
+      weight_decay: The matrices' decay, which the learning rate multiplies.
+      weight_decay_mask: Which matrices decay, as `adamw`'s `mask`.
+      mu_dtype: As in Optax: the dtype of both rules' momentum, rounded to nearest.
+      nesterov: Uses Nesterov momentum, in both rules.
+      adaptive: Multiplies each leaf's direction by the dual norm of its momentum.
+      preconditioning: What scales a matrix before the iteration: its `"frobenius"`,
+        `"spectral"` or `"schatten"` norm, or `"aol"`, which scales each row.
+      adam_b1: AdamW's `b1`.
+      adam_b2: AdamW's `b2`.
+      adam_eps_root: AdamW's `eps_root`.
+      adam_weight_decay: AdamW's `weight_decay`.
+      adam_learning_rate: AdamW's rate. By default it follows `learning_rate`.
+      muon_weight_dimension_numbers: For each leaf, an `optax.contrib.MuonDimensionNumbers`, or
+        `None` for AdamW: a tree prefix, or a function of the parameters that returns one. By
+        default, Muon takes every leaf of two axes.
+      consistent_rms: Scales by this times `sqrt(max(inputs, outputs))` instead. At 0.2, a step
+        is about as large as AdamW's.
+      ns_dtype: The iteration's dtype. By default float16 on a GPU, bfloat16 on a TPU and float32
+        on a CPU. Float64 and complex parameters keep their own, unless this is a 16-bit one.
+      normalize_rows: NorMuon: divides each output of the orthogonal factor by its running
+        root mean square, and then restores the matrix's norm.
+      beta2: The decay of that running mean.
+      moments: `"float32"`, `"bfloat16"` or `"float8"`: 4, 2 or 1 bytes for each parameter.
+      adam_moments: AdamW's format, which may also be `"packed16"`. By default `moments`.
+    """
+    arguments = dict(locals())
+    others = {"rule": Adam.name} | {
+        name.removeprefix("adam_"): value
+        for name, value in arguments.items()
+        if name.startswith("adam_") and value is not None
+    }
+    return _build(Muon, arguments | {"mask": weight_decay_mask}, others=others)
 
 
 def chain(

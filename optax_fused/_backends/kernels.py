@@ -5,6 +5,7 @@ call picks its backend when it is lowered, and no kernel is traced for a platfor
 will not run it.
 """
 
+import abc
 import dataclasses
 import functools
 import importlib
@@ -22,48 +23,66 @@ _MODULES = {"cuda": "gpu.leaves", "tpu": "tpu", None: "lax"}
 
 
 @dataclasses.dataclass(frozen=True)
-class _Backends:
-    """The tasks, on whichever backend suits a target."""
+class Backends(abc.ABC):
+    """One piece of work, on whichever backend suits a target."""
 
-    tasks: tuple[Task, ...] = dataclasses.field(repr=False)
     implementation: str
+
+    @abc.abstractmethod
+    def on(self, kernel: str | None, **options: Any) -> Callable[..., Any]:
+        """The work on the `"cuda"` or the `"tpu"` kernel, or for `None` on lax."""
+
+    def interpreted(self, kernel: str) -> Callable[..., Any]:
+        return self.on(kernel, interpret=True)
+
+    def __call__(self, target: unstable.Target) -> Callable[..., Any]:
+        return self.on(routing.kernel_for(self.implementation, target))
+
+
+@dataclasses.dataclass(frozen=True)
+class _ForTasks(Backends):
+    tasks: tuple[Task, ...] = dataclasses.field(repr=False)
 
     def on(self, kernel: str | None, **options: Any) -> Callable[..., Results]:
         # Pallas is slow to import, and most processes never need both kernels.
         backend = importlib.import_module(f"optax_fused._backends.{_MODULES[kernel]}")
         return functools.partial(backend.run, self.tasks, **options)
 
-    def __call__(self, target: unstable.Target) -> Callable[..., Results]:
-        return self.on(routing.kernel_for(self.implementation, target))
+    def interpreted(self, kernel: str) -> Callable[..., Results]:
+        # XLA runs the interpreters.
+        tasks = tuple(task._replace(program=task.program.for_xla()) for task in self.tasks)
+        return _ForTasks(self.implementation, tasks).on(kernel, interpret=True)
 
 
-def run(tasks: tuple[Task, ...], implementation: str, table: Table, leaves: list[Leaf]) -> Results:
-    """Runs the tasks through a kernel. Under `vmap`, `auto` batches the reference instead."""
-    backends = _Backends(tasks, implementation)
-    reference = backends.on(None)
+def call(backends: Backends, *args: Any) -> Any:
+    """Calls a kernel. Under `vmap`, `auto` batches the reference instead."""
+    reference, implementation = backends.on(None), backends.implementation
 
     @jax.custom_batching.custom_vmap
-    def call(*args: Any) -> Any:
+    def unbatched(*args: Any) -> Any:
         compiled = functools.partial(unstable.call_when_lowered, backends, reference)
         if (kernel := routing.interpreted_kernel(implementation)) is None:
             return compiled(*args)
-        # XLA runs the interpreters. Like the kernels, they refuse the types of a `shard_map`.
-        for_xla = tuple(task._replace(program=task.program.for_xla()) for task in tasks)
-        interpreter = _Backends(for_xla, implementation).on(kernel, interpret=True)
-        interpreted = functools.partial(unstable.call_untyped, interpreter, reference)
+        # Like the kernels, the interpreters refuse the types of a `shard_map`.
+        interpreted = functools.partial(
+            unstable.call_untyped, backends.interpreted(kernel), reference
+        )
         return lax.platform_dependent(*args, cpu=interpreted, default=compiled)
 
-    @call.def_vmap
-    def call_batched(size: int, batched: Any, *args: Any) -> tuple[Any, Any]:
+    @unbatched.def_vmap
+    def batched(size: int, is_batched: Any, *args: Any) -> tuple[Any, Any]:
         whole = jax.tree.map(
-            lambda x, is_batched: x if is_batched else lax.broadcast(x, (size,)),
-            list(args),
-            batched,
+            lambda x, flag: x if flag else lax.broadcast(x, (size,)), list(args), is_batched
         )
         if implementation == "auto":
             results = jax.vmap(reference)(*whole)
         else:
-            results = lax.map(lambda one: call(*one), whole)
+            results = lax.map(lambda one: unbatched(*one), whole)
         return results, jax.tree.map(lambda _: True, results)
 
-    return call(table, leaves)  # type: ignore[no-any-return]
+    return unbatched(*args)
+
+
+def run(tasks: tuple[Task, ...], implementation: str, table: Table, leaves: list[Leaf]) -> Results:
+    """Runs the tasks through a kernel."""
+    return call(_ForTasks(implementation, tasks), table, leaves)  # type: ignore[no-any-return]

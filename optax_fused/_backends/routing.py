@@ -1,14 +1,16 @@
 """Which backend takes which leaf, and why. Every such choice is made here."""
 
 import math
+import os
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optax_fused._backends.gpu.launches import LANES
+from optax_fused._backends.gpu.launches import LANES, PRODUCT_TILE
 from optax_fused._common import paths
+from optax_fused._common.checks import is_narrow
 from optax_fused._common.paths import Path
 from optax_fused._common.unstable import Target
 from optax_fused._pipeline.program import Program
@@ -21,6 +23,8 @@ _KERNEL_DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
 #: From this size on, a launch's fixed cost is a small part of a leaf's time.
 _LARGE = 3 * 2**20
 _SMALL = 2**20
+#: The product kernel wins if it computes at most this share of a product, in this many tiles.
+_PRODUCT_SHARE, _PRODUCT_TILES = 1.0, 16
 _OLD_JAX = f"the GPU kernel needs jax 0.11.2 or newer, and this is {jax.__version__}"
 
 
@@ -57,7 +61,7 @@ def reason_for_lax(
     program: Program,
     layout: Layout,
     *,
-    gradient_is_fused: bool = False,
+    input_is_fused: bool = False,
     in_branch: bool = False,
 ) -> str:
     """Why lax runs the program on a leaf of `shape`, or `""` if a kernel does.
@@ -69,7 +73,7 @@ def reason_for_lax(
       grad_dtype: The dtype of its gradient.
       program: The pass over it.
       layout: How it is sharded.
-      gradient_is_fused: Whether element-wise code makes the gradient just before the pass.
+      input_is_fused: Whether XLA makes one of its inputs just before the pass.
       in_branch: Whether the pass runs under a `lax.cond`.
     """
     if implementation == "lax":
@@ -94,8 +98,8 @@ def reason_for_lax(
 
     if reason := obstacle or _untuned():
         return reason
-    if gradient_is_fused:
-        return "XLA fuses it with the members of the chain"
+    if input_is_fused:
+        return "XLA fuses it with what computes its input"
     # XLA copies what it both rewrites and reduces, and fuses nothing into a branch.
     xla_is_slow = in_branch or bool(program.writes and program.totals)
     if size >= _LARGE and grad_dtype == jnp.float32 and not xla_is_slow:
@@ -108,6 +112,42 @@ def reason_for_lax(
     if program.update_dtype is not None and not spares_xla:
         return "XLA fuses it with apply_updates"
     return ""
+
+
+def reason_for_lax_products(implementation: str, shape: tuple[int, ...], dtype: np.dtype) -> str:
+    """Why lax takes the symmetric products of a stack, or `""` if the Hopper kernel does."""
+    if implementation == "lax":
+        return "as requested"
+    if not is_narrow(dtype):
+        return "the kernel is for 16 bits"
+    device = local_device()
+    if implementation == "pallas_tpu" or (device.platform == "gpu" and device.capability != 9.0):
+        return "the kernel is for Hopper GPUs"
+    if implementation != "auto":
+        return ""
+    count, short = shape[0], min(shape[1:])
+    bands = -(-short // PRODUCT_TILE)
+    # The kernel pads to whole tiles, of which it leaves out those above the diagonal.
+    tiles = bands * (bands + 1) // 2
+    if tiles * PRODUCT_TILE**2 > _PRODUCT_SHARE * short**2 or count * tiles < _PRODUCT_TILES:
+        return _untuned() or "XLA is faster at this size"
+    return _untuned()
+
+
+def processors_for_products(interpret: bool) -> int:
+    """How many blocks of the product kernel run at once."""
+    if not interpret:
+        return getattr(jax.local_devices()[0], "core_count", 132)
+    mesh = jax.sharding.get_abstract_mesh()
+    # The interpreter runs each warpgroup on a thread of XLA's, and with too few would hang.
+    threads = max(len(os.sched_getaffinity(0)), jax.local_device_count())
+    if threads < 8 or (not mesh.empty and mesh.size > 1):
+        raise ValueError(
+            "implementation='pallas' cannot interpret the kernel for 16-bit matrix products "
+            f"on a mesh, or with fewer than 8 threads, and XLA has {threads}. Set "
+            "JAX_NUM_CPU_DEVICES=8 and use one of them, or pass implementation='auto'."
+        )
+    return 4
 
 
 def kernel_for(implementation: str, target: Target) -> str | None:

@@ -41,6 +41,15 @@ def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
         raise ValueError(f"Unknown {name}: {value!r}. Choose from {listed}.")
 
 
+def check_dtype(name: str, value: Any, choices: Collection[str]) -> np.dtype:
+    try:
+        dtype = jax.dtypes.canonicalize_dtype(jnp.dtype(value))
+    except TypeError:
+        raise TypeError(f"{name} is {value!r}. Pass one of {', '.join(choices)}.") from None
+    check_choice(name, dtype.name, choices)
+    return dtype
+
+
 def check_flag(name: str, value: Any) -> None:
     """Raises unless `value` is one truth value, concrete or traced."""
     if not (isinstance(value, int) or hasattr(value, "dtype")) or np.shape(value):

@@ -93,8 +93,13 @@ def unbox(node: Any) -> Any:
     return node.get_value() if hasattr(node, "get_value") else node
 
 
-def spread(name: str, prefix: Any, params: Any, wanted: Collection[Path]) -> dict[Path, Any]:
-    """The value of a tree prefix, or of a function that returns one, at each wanted path."""
+def spread(
+    name: str, prefix: Any, params: Any, wanted: Collection[Path], whole: Any = ()
+) -> dict[Path, Any]:
+    """The value of a tree prefix, or of a function that returns one, at each wanted path.
+
+    A node of the type `whole` is one value, though it is a container.
+    """
     if not wanted:
         return {}
     # An Equinox module is callable too, but its leaves are not.
@@ -103,7 +108,8 @@ def spread(name: str, prefix: Any, params: Any, wanted: Collection[Path]) -> dic
         prefix = prefix(
             rebuild(params, lambda path, x: x if path in wanted or hasattr(x, "dtype") else None)
         )
-    values, present = flatten(prefix), flatten(params)
+    values = flatten(prefix, lambda node: is_hole(node) or isinstance(node, whole))
+    present = flatten(params)
     owners = {path: nearest(path, values) for path in present}
     remedy = f"Give {name} the structure of the parameters, or of a prefix of them."
     for path in values.keys() - owners.values():

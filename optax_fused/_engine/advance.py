@@ -24,6 +24,7 @@ from optax_fused._state.state import (
     AVERAGING,
     CYCLE_WEIGHT,
     NORMS,
+    ROWS,
     FusedState,
     PerLeaf,
     absences,
@@ -91,17 +92,20 @@ def advance(
         average_starts=extras[AVERAGING][0] == 0 if AVERAGING in extras else None,
     )
 
-    step = functools.partial(take_step, context, leaves=leaves, scales=own_scales, members=members)
+    rows = {name: x for name, x in extras.items() if name.startswith(ROWS)}
+    step = functools.partial(
+        take_step, context, leaves=leaves, scales=own_scales, rows=rows, members=members
+    )
     active: Any = batch.active
     is_due: Any = np.True_
     if not leaves:
-        outcome = Outcome([], own_scales, member_state, batch.skip, None, None)
+        outcome = Outcome([], own_scales, rows, member_state, batch.skip, None, None)
     elif setup.sum_dtype is None:
         outcome = step(batch)
     else:
         norm = jnp.zeros((), jnp.float32) if passes.gradient_stats(setup, ())[0] else None
         norms = jnp.zeros((3, len(leaves)), jnp.float32) if setup.stats else None
-        unchanged = Outcome([], own_scales, member_state, jnp.zeros((), bool), norm, norms)
+        unchanged = Outcome([], own_scales, rows, member_state, jnp.zeros((), bool), norm, norms)
         cycle = Cycle(counters, extras[CYCLE_WEIGHT], take(missed, numbers))
         outcome, is_due, active, cycle = take_micro_batch(
             context, batch, controls.batch_weight, leaves, cycle, step, unchanged
@@ -144,6 +148,6 @@ def advance(
         settings=settings.with_given(state.settings, setup, given),
         per_leaf=per_leaf,
         scales=leaf_scales.write(state.scales, ids, scales),
-        extras=extras,
+        extras=extras | outcome.rows,
     )
     return host.store_like(state, before)._replace(members=outcome.members), outcome.written

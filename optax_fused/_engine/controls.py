@@ -42,7 +42,9 @@ def _vector(name: str, prefix: Any, params: Any, plan: Plan, dtype: Any) -> Any:
     """A tree prefix of booleans or of numbers, as a vector over the plan's leaves."""
     if prefix is None:
         return None
-    values = paths.spread(name, prefix, params, dict.fromkeys(leaf.path for leaf in plan.leaves))
+    groups = {leaf.path: leaf.group for leaf in plan.leaves}
+    wanted = plan.setup.masked(groups) if name == "mask" else groups
+    values = dict.fromkeys(groups, True) | paths.spread(name, prefix, params, wanted)
     for path, value in values.items():
         if dtype is bool:
             check_flag(f"{name} at {paths.show(path)}", value)

@@ -38,7 +38,7 @@ def _buckets(works: Sequence[Work]) -> list[list[int]]:
     return list(buckets.values())
 
 
-def _with_tangents(primal: Callable[..., Any], smooth: Callable[..., Any], *args: Any) -> Any:
+def with_tangents(primal: Callable[..., Any], smooth: Callable[..., Any], *args: Any) -> Any:
     """`primal(*args)`, with the derivatives of `smooth`: kernels and bits have none."""
     function = jax.custom_jvp(lambda *xs: primal(*xs))
     function.defjvp(lambda xs, dxs: (function(*xs), jax.jvp(smooth, xs, dxs)[1]))
@@ -82,7 +82,7 @@ def _run_bucket(works: Mapping[int, Work], columns: Arrays, leaves: list[Leaf]) 
         {name: reshard_as(x, own.typed) for name, x in leaf.items()}
         for own, leaf in zip(layouts, leaves, strict=True)
     ]
-    written, totals = _with_tangents(
+    written, totals = with_tangents(
         by_kernel if kernel else by_lax,
         functools.partial(by_lax, smooth=True),
         _moved(columns, works, leaves, "outer"),
@@ -95,21 +95,31 @@ def _run_bucket(works: Mapping[int, Work], columns: Arrays, leaves: list[Leaf]) 
     ], shards.join_totals(totals, axes_of(layout.outer))
 
 
-def run(works: Sequence[Work], columns: Arrays, leaves: Sequence[Leaf]) -> Results:
-    """Does each leaf's work, with that leaf's entry in each column."""
+def in_order(parts: Sequence[tuple[Sequence[int], Results]]) -> Results:
+    """Joins the results for some leaves each, which come with those leaves' numbers."""
+    order = [number for numbers, _ in parts for number in numbers]
+    inverse = sorted(range(len(order)), key=order.__getitem__)
+    written = [leaf for _, (own, _) in parts for leaf in own]
+    totals = [own for _, (_, own) in parts]
+    return [written[i] for i in inverse], {
+        name: take(jnp.concatenate([own[name] for own in totals]), inverse) for name in totals[0]
+    }
+
+
+def run(
+    works: Sequence[Work], columns: Arrays, leaves: Sequence[Leaf], rows: Sequence[int] = ()
+) -> Results:
+    """Does each leaf's work, with its entry in each column: by position, or else at `rows`."""
     if not works:
         return [], {}
-    written: dict[int, Leaf] = {}
-    parts = []
+    rows, parts = rows or range(len(works)), []
     for bucket in _buckets(works):
 
         def run_part(part: list[int], present: list[Leaf], bucket: list[int] = bucket) -> Results:
-            return _run_bucket({bucket[i]: works[bucket[i]] for i in part}, columns, present)
+            own = {rows[bucket[i]]: works[bucket[i]] for i in part}
+            return _run_bucket(own, columns, present)
 
-        results, totals_of_parts = host.stream(run_part, [leaves[i] for i in bucket])
-        written |= {bucket[i]: own for i, own in results.items()}
-        parts += totals_of_parts
-    order = list(written)
-    inverse = sorted(range(len(order)), key=order.__getitem__)
-    totals = {n: take(jnp.concatenate([part[n] for part in parts]), inverse) for n in parts[0]}
-    return [written[i] for i in range(len(works))], totals
+        written, totals = host.stream(run_part, [leaves[i] for i in bucket])
+        joined = {name: jnp.concatenate([own[name] for own in totals]) for name in totals[0]}
+        parts.append(([bucket[i] for i in written], ([*written.values()], joined)))
+    return in_order(parts)

@@ -65,7 +65,8 @@ def reason_for_lax(setup: Setup, leaf: LeafPlan, program: Program) -> str:
         leaf.grad_dtype,
         program,
         leaf.layout,
-        gradient_is_fused=setup.member_dtype is not None and isinstance(program, Step),
+        input_is_fused=isinstance(program, Step)
+        and bool(setup.member_dtype is not None or leaf.matrices),
         in_branch=setup.sum_dtype is not None,
     )
 

@@ -13,6 +13,7 @@ from optax_fused._common import paths
 from optax_fused._common.checks import FLOAT32, is_narrow, is_trainable
 from optax_fused._common.paths import Path
 from optax_fused._pipeline.program import AVERAGE, GRAD, GRAD_SUM, PARAM
+from optax_fused._rules.matrices import Matrices
 from optax_fused._sharding import host, placement
 from optax_fused._sharding import layout as layouts
 from optax_fused._sharding.layout import Layout
@@ -20,7 +21,7 @@ from optax_fused._state import settings
 from optax_fused._state.init import is_offloaded
 from optax_fused._state.options import Options
 from optax_fused._state.setup import Group, Setup
-from optax_fused._state.state import FusedState, stored
+from optax_fused._state.state import FusedState, rows_key, stored
 
 _SAME_TREE = "Pass gradients, parameters and a state that all come from one tree."
 _CONVERT = "Use optax_fused.convert_state to turn it into this optimizer's state."
@@ -46,6 +47,8 @@ class LeafPlan:
     #: False where zeros stand in for a gradient of `None`.
     has_gradient: bool = True
     offloaded: bool = False
+    #: For a rule that works on whole matrices, unless the leaf is empty.
+    matrices: Matrices | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -178,6 +181,25 @@ def _arrays(setup: Setup, group: Group, path: Path, leaf: Leaf) -> tuple[Leaf, n
     )
 
 
+def _check_matrices(leaf: LeafPlan, state: FusedState) -> None:
+    if leaf.matrices is None:
+        return
+    name, group = paths.show(leaf.path), leaf.group
+    split = {axis for axis, entry in enumerate(leaf.layout.outer) if entry}
+    if split - set(() if group.keeps_rows else leaf.matrices.batch):
+        raise ValueError(
+            f"{name} is one shard of a leaf that your shard_map has split, but {group.rule.name} "
+            "needs whole matrices, and with normalize_rows whole stacks. Step outside the "
+            "shard_map, or if that splits only a stack's own axes, say so with shardings=."
+        )
+    found = np.shape(paths.unbox(state.extras.get(rows_key(leaf.id))))
+    if group.keeps_rows and found != leaf.matrices.rows_shape:
+        raise ValueError(
+            f"The state holds the sizes of the outputs of {name} in the shape {found}, but this "
+            f"optimizer in {leaf.matrices.rows_shape}. {_CONVERT}"
+        )
+
+
 def make(options: Options, grads: Any, state: FusedState, params: Any) -> tuple[Plan, list[Leaf]]:
     """The plan, and the arrays of each of its leaves."""
     setup, held = options.setup, stored(state)
@@ -198,7 +220,7 @@ def make(options: Options, grads: Any, state: FusedState, params: Any) -> tuple[
             "allow only with the parameters. Call update(grads, state, params)."
         )
 
-    plans, leaves = [], []
+    plans, leaves, matrices = [], [], options.matrices_of(model, groups)
     for number, (path, own_id) in enumerate(everyone.items()):
         has_gradient, fields = path not in absent, held.get(path, {})
         if not (has_gradient or path in needed):
@@ -222,8 +244,10 @@ def make(options: Options, grads: Any, state: FusedState, params: Any) -> tuple[
                 layouts.find(anchor, hints[path], state.count),
                 has_gradient,
                 is_offloaded(setup, hints[path]),
+                matrices.get(path) if np.size(leaf[GRAD]) else None,
             )
         )
+        _check_matrices(plans[-1], state)
         leaves.append(leaf)
     numbers = {group.name: number for number, group in enumerate(setup.groups)}
     group_numbers = tuple(numbers[groups[path].name] if path in groups else -1 for path in ids)

@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from optax_fused._backends.base import Leaf
 from optax_fused._common.checks import LARGEST
-from optax_fused._engine import dispatch, passes, scalars
+from optax_fused._engine import dispatch, passes, scalars, whole_matrices
 from optax_fused._engine.plan import Plan
 from optax_fused._formats.base import Arrays
 from optax_fused._pipeline import noise
@@ -48,6 +48,7 @@ class Outcome(NamedTuple):
     #: For each leaf, its new arrays.
     written: list[Leaf]
     scales: dict[str, Array]
+    rows: dict[str, Array]
     members: Any
     #: Whether the step was skipped. The other fields are then unchanged, or meaningless.
     skipped: Array | None
@@ -89,7 +90,12 @@ def _next_scales(plan: Plan, row: Arrays, old: Arrays) -> tuple[dict[str, Array]
 
 
 def take_step(
-    context: Context, batch: Batch, leaves: Sequence[Leaf], scales: Arrays, members: Members | None
+    context: Context,
+    batch: Batch,
+    leaves: Sequence[Leaf],
+    scales: Arrays,
+    rows: Arrays,
+    members: Members | None,
 ) -> Outcome:
     plan, values, (shares, unscale, active, skip) = context.plan, context.values, batch
     setup, size, dtype = plan.setup, len(leaves), plan.real_dtype
@@ -144,7 +150,7 @@ def take_step(
     programs = (passes.step_program(setup, x, context.in_place, some_inactive) for x in plan.leaves)
     works = [passes.work(setup, *pair) for pair in zip(plan.leaves, programs, strict=True)]
     columns |= noise_columns(works, context.keys, context.step)
-    written, totals = dispatch.run(works, columns, leaves)
+    (written, totals), rows = whole_matrices.run(plan, works, columns, leaves, rows)
 
     norms = None
     if setup.stats:
@@ -156,4 +162,4 @@ def take_step(
         norms = lax.stop_gradient(jnp.stack([grads, moves, params])).astype(jnp.float32)
     if active is not None:
         new_scales = {name: jnp.where(active, new_scales[name], x) for name, x in scales.items()}
-    return Outcome(written, new_scales, member_state, skip, grad_norm, norms)
+    return Outcome(written, new_scales, rows, member_state, skip, grad_norm, norms)

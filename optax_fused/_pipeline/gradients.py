@@ -16,6 +16,13 @@ def shrink(dtype: np.dtype) -> float:
     return 2.0 ** -(int(jnp.finfo(dtype).maxexp) * 7 // 10)
 
 
+def scaled_squares(size: Array, factor: float) -> Array:
+    # The select stops XLA from squaring the constant first, which would leave its range.
+    # A maximum would too, but XLA's CPU code drops a NaN in one.
+    scaled = lax.select(size > 0, size * factor, size)
+    return scaled * scaled
+
+
 def _share(row: Arrays, arrays: Arrays, name: str, dtype: np.dtype) -> Array:
     # What has no weight may be a NaN: a dropped micro-batch, or the last step's sum.
     weight = row[f"{name}_share"]
@@ -50,10 +57,8 @@ class GradientStats(Program):
         size = jnp.abs(read_gradient(row, arrays, self.dtype))
         if self.finite_only:
             size = lax.select(size < np.inf, size, jnp.zeros_like(size))
-        # The select stops XLA from squaring the constant first, which would give zero.
-        # A maximum would too, but XLA's CPU code drops a NaN in one.
-        shrunk = lax.select(size > 0, size * shrink(self.dtype), size)
-        return {"squares": size * size, "shrunk_squares": shrunk * shrunk, PEAK: size}
+        shrunk = scaled_squares(size, shrink(self.dtype))
+        return {"squares": size * size, "shrunk_squares": shrunk, PEAK: size}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -13,6 +13,8 @@ from optax_fused._pipeline import noise as noises
 #: The names of a leaf's arrays, beside the fields of its format.
 GRAD, PARAM, UPDATE = "grad", "param", "update"
 GRAD_SUM, RESIDUAL, AVERAGE = "grad_sum", "residual", "average"
+#: A direction that an earlier stage has computed, which takes the place of the rule's own.
+DIRECTION = "direction"
 #: The column that says whether a leaf takes part. Without it, all do.
 ACTIVE = "active"
 #: The one total that is a maximum. All others are sums.

@@ -8,14 +8,24 @@ from jax import Array, lax
 
 from optax_fused._formats.base import Arrays, Format
 from optax_fused._formats.minifloat import round_stochastically, round_to_nearest
+from optax_fused._pipeline import direction as directions
 from optax_fused._pipeline import noise as noises
 from optax_fused._pipeline import rounding
-from optax_fused._pipeline.gradients import read_gradient
-from optax_fused._pipeline.program import ACTIVE, AVERAGE, PARAM, RESIDUAL, UPDATE, Program
+from optax_fused._pipeline.program import (
+    ACTIVE,
+    AVERAGE,
+    DIRECTION,
+    PARAM,
+    RESIDUAL,
+    UPDATE,
+    Program,
+)
 from optax_fused._rules.base import Rule
 
 #: A column that is huge where the caller will round the parameters, and 0 where we do.
 CALLER_ROUNDS = "caller_rounds"
+#: The column that multiplies a given `DIRECTION`.
+DIRECTION_FACTOR = "direction_factor"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,10 +117,9 @@ class Step(Program):
         return names
 
     def compute(self, row: Arrays, noise: Arrays, arrays: Arrays, smooth: bool) -> Arrays:
-        g, square = self.format.clamp_gradient(read_gradient(row, arrays, self.dtype))
-        if smooth:
-            row = self.rule.smooth_scalars(row)
-        direction, slots = self.rule.direction(row, g, square, self.format.decode(arrays, row))
+        direction, slots = directions.find(self.rule, self.format, self.dtype, row, arrays, smooth)
+        if DIRECTION in arrays:
+            direction = row[DIRECTION_FACTOR] * arrays[DIRECTION]
         if smooth and not self.format.differentiable:
             stored = {n: lax.stop_gradient(arrays[n]) for n in self.format.fields(self.dtype)}
         else:

@@ -6,10 +6,13 @@ from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from optax_fused._common.checks import Range, check_bool
 from optax_fused._formats.base import Arrays, Slot
+from optax_fused._rules.matrices import Matrices
+from optax_fused._rules.newton_schulz import Products
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +35,8 @@ class Rule(abc.ABC):
     checked: ClassVar[tuple[str, ...]] = ()
     #: Optax's state for this rule. Its fields are the slots, and maybe `count`.
     optax_state: ClassVar[Any] = None
+    #: The slot that each of its fields holds, if they have other names than ours.
+    optax_fields: ClassVar[Mapping[str, str]] = {}
 
     @classmethod
     def flags(cls) -> dict[str, Any]:
@@ -82,6 +87,59 @@ class Rule(abc.ABC):
     @abc.abstractmethod
     def direction(self, row: Arrays, g: Array, square: Array, old: Arrays) -> tuple[Array, Arrays]:
         """The direction and the new slots, for the gradient `g` and its square."""
+
+
+class MatrixRule(Rule):
+    """A rule that goes on from its element-wise direction to work on whole matrices.
+
+    Those of one shape are stacked, and pass through the methods below in their order.
+    """
+
+    #: The arguments of its constructor that also hold for the leaves that are no matrices.
+    shared_with_others: ClassVar[tuple[str, ...]] = ()
+
+    @property
+    @abc.abstractmethod
+    def keeps_rows(self) -> bool:
+        """Whether the state has a number for each output of each matrix."""
+
+    @property
+    @abc.abstractmethod
+    def concludes(self) -> bool:
+        """Whether `conclude` does anything."""
+
+    @abc.abstractmethod
+    def check_leaf(self, name: str, dtype: np.dtype) -> None:
+        """Raises if it cannot take a parameter of `dtype`."""
+
+    @abc.abstractmethod
+    def input_factors(self, row: Arrays, squares: Array, unit: Array) -> tuple[Array, Array]:
+        """For each matrix `x`: what to multiply `unit * x` by, and a guard for `precondition`.
+
+        `squares` is the squared norm of `unit * x`.
+        """
+
+    @abc.abstractmethod
+    def matrix_dtype(self, platform: str | None, dtype: np.dtype) -> np.dtype:
+        """The stack's dtype, where the element-wise arithmetic is in `dtype`."""
+
+    @abc.abstractmethod
+    def precondition(self, x: Array, guards: Array) -> Array:
+        """What comes before `transform`, and needs no kernel."""
+
+    @abc.abstractmethod
+    def transform(self, x: Array, products: Products) -> Array:
+        """Maps each matrix on its own. A backend may have padded it with zeros."""
+
+    @abc.abstractmethod
+    def conclude(
+        self, row: Arrays, matrices: Matrices, before: Array, after: Array, kept: Array | None
+    ) -> tuple[Array, Array | None]:
+        """One leaf's stack, from those before and after the transform, and its next rows."""
+
+    @abc.abstractmethod
+    def output_factor(self, row: Arrays, matrices: Matrices) -> Array | float:
+        """What turns that stack into the direction."""
 
 
 def debias(complement: Array, t: Array) -> Array:

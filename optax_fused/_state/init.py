@@ -13,6 +13,7 @@ from optax_fused._common import paths, unstable
 from optax_fused._common.checks import is_traced, is_trainable
 from optax_fused._common.paths import Path
 from optax_fused._pipeline.program import AVERAGE
+from optax_fused._rules.matrices import Matrices
 from optax_fused._sharding import host, placement
 from optax_fused._sharding import layout as layouts
 from optax_fused._state import hyperparams, scales, settings
@@ -26,6 +27,7 @@ from optax_fused._state.state import (
     Counters,
     FusedState,
     PerLeaf,
+    rows_key,
     vector_length,
 )
 
@@ -38,6 +40,7 @@ class Placed(NamedTuple):
     dtype: np.dtype
     hint: placement.Hint
     layout: layouts.Layout
+    matrices: Matrices | None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -73,7 +76,9 @@ def seed_bits(seed: Any) -> Any:
     return seed.astype(jnp.int32) if is_traced(seed) else np.uint32(int(seed)).view(np.int32)
 
 
-def _small_arrays(options: Options, groups: dict[Path, Group]) -> FusedState:
+def _small_arrays(
+    options: Options, groups: dict[Path, Group], matrices: dict[Path, Matrices]
+) -> FusedState:
     setup, count = options.setup, jnp.zeros((), jnp.int32)
     for group in setup.groups:
         for name, value in options.values[group.name].items():
@@ -93,6 +98,9 @@ def _small_arrays(options: Options, groups: dict[Path, Group]) -> FusedState:
         extras[CYCLE_WEIGHT] = np.zeros((), np.float32)
     if setup.average_dtype is not None:
         extras[AVERAGING] = np.array([1, 0], np.float32)
+    for path, own in matrices.items():
+        if groups[path].keeps_rows:
+            extras[rows_key(ids[path])] = np.zeros(own.rows_shape, np.float32)
     return FusedState(
         count,
         jnp.zeros((), jnp.float32),
@@ -113,9 +121,15 @@ def init(options: Options, params: Any) -> FusedState:
     groups = options.groups_of(params, arrays)
     trained = {path: group for path, group in groups.items() if not group.frozen}
     hints = placement.hints(options.shardings, params, trained)
+    matrices = options.matrices_of(params, trained)
     for name in "mask", "rate_multipliers":
         if getattr(options, name) is not None:
-            paths.spread(name, getattr(options, name), params, trained)
+            paths.spread(
+                name,
+                getattr(options, name),
+                params,
+                setup.masked(trained) if name == "mask" else trained,
+            )
     fields = {
         path: setup.leaf_fields(group, path, jnp.result_type(arrays[path]))
         for path, group in trained.items()
@@ -134,7 +148,9 @@ def init(options: Options, params: Any) -> FusedState:
     }
     anchor = next(iter([*jax.tree.leaves(moments), *arrays.values()]), None)
     listed = {p: g for p, g in trained.items() if setup.is_listed(g, jnp.result_type(arrays[p]))}
-    state = placement.beside(_small_arrays(options, listed), anchor)._replace(moments=moments)
+    state = placement.beside(_small_arrays(options, listed, matrices), anchor)._replace(
+        moments=moments
+    )
     if setup.lists_leaves:
         state.extras[LEAVES] = paths.rebuild(
             params, lambda path, _: optax.MaskedNode() if path in trained else None, holes=True
@@ -148,6 +164,7 @@ def init(options: Options, params: Any) -> FusedState:
                 jnp.result_type(leaf),
                 hints.get(path),
                 layouts.find(leaf, hints.get(path), state.count),
+                matrices.get(path),
             )
             for path, leaf in arrays.items()
         }

@@ -4,22 +4,23 @@ import dataclasses
 from collections.abc import Collection, Mapping
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
+from optax.contrib import MuonDimensionNumbers
 
 from optax_fused._backends.routing import IMPLEMENTATIONS
 from optax_fused._common import paths
-from optax_fused._common.checks import check_bool, check_choice, check_scalar
+from optax_fused._common.checks import check_bool, check_choice, check_dtype, check_scalar
 from optax_fused._common.paths import Path
 from optax_fused._formats import FORMATS, Float32, Format
 from optax_fused._formats.float32 import NARROW_DTYPES
 from optax_fused._pipeline import rounding
 from optax_fused._rules import RULES, Rule
-from optax_fused._rules.base import Identity
+from optax_fused._rules.base import Identity, MatrixRule
+from optax_fused._rules.matrices import Matrices
 from optax_fused._state import hyperparams
 from optax_fused._state.hyperparams import Value
-from optax_fused._state.setup import DEFAULT, Group, Setup
+from optax_fused._state.setup import DEFAULT, OTHERS, Group, Setup
 
 #: What a group may override beside its rule's own arguments, if the constructor has it.
 _FOR_EACH_GROUP = (*hyperparams.OF_A_GROUP, "moments", "param_rounding", "cautious_weight_decay")
@@ -35,29 +36,46 @@ class Options:
     rate_multipliers: Any
     seed: Any
     shardings: Any
+    dimension_numbers: Any
+
+    def matrices_of(self, params: Any, groups: Mapping[Path, Group]) -> dict[Path, Matrices]:
+        """Those leaves of a rule for matrices that are matrices, or stacks of them."""
+        wanted = [p for p, g in groups.items() if isinstance(g.rule, MatrixRule) and not g.frozen]
+        leaves = paths.flatten(params) if wanted else {}
+        shapes = {path: np.shape(leaves[path]) for path in wanted}
+        if self.dimension_numbers is None:
+            numbers = {path: MuonDimensionNumbers() for path in wanted if len(shapes[path]) == 2}
+        else:
+            name, prefix = "muon_weight_dimension_numbers", self.dimension_numbers
+            numbers = paths.spread(name, prefix, params, shapes, MuonDimensionNumbers)
+        return {p: Matrices.of(p, shapes[p], x) for p, x in numbers.items() if not paths.is_hole(x)}
 
     def groups_of(self, params: Any, wanted: Collection[Path]) -> dict[Path, Group]:
         """The group of each wanted leaf."""
-        groups = {group.name: group for group in self.setup.groups}
-        if self.labels is None:
-            return dict.fromkeys(wanted, groups[DEFAULT])
-        names = paths.spread("labels", self.labels, params, wanted)
-        for path, name in names.items():
-            check_choice(f"group in labels, at {paths.show(path)}", name, groups)
-        return {path: groups[name] for path, name in names.items()}
-
-
-def _dtype(name: str, value: Any, choices: Collection[str]) -> np.dtype:
-    try:
-        dtype = jax.dtypes.canonicalize_dtype(jnp.dtype(value))
-    except TypeError:
-        raise TypeError(f"{name} is {value!r}. Pass one of {', '.join(choices)}.") from None
-    check_choice(name, dtype.name, choices)
-    return dtype
+        known, names = (
+            {group.name: group for group in self.setup.groups},
+            dict.fromkeys(wanted, DEFAULT),
+        )
+        if self.labels is not None:
+            names = paths.spread("labels", self.labels, params, wanted)
+            for path, name in names.items():
+                check_choice(f"group in labels, at {paths.show(path)}", name, known)
+        groups = {path: known[name] for path, name in names.items()}
+        matrices = self.matrices_of(params, groups)
+        for path, group in groups.items():
+            if path in matrices or group.frozen or not isinstance(group.rule, MatrixRule):
+                continue
+            if group.name != DEFAULT:
+                raise ValueError(
+                    f"{paths.show(path)} is no matrix, but the rule of its group {group.name!r} is "
+                    f"{group.rule.name}. Label it for a group with another rule, such as 'adamw'."
+                )
+            groups[path] = known[OTHERS]
+        return groups
 
 
 def _float32_or_bfloat16(name: str, value: Any) -> np.dtype:
-    return _dtype(name, "float32" if value is None else value, ("float32", "bfloat16"))
+    return check_dtype(name, "float32" if value is None else value, ("float32", "bfloat16"))
 
 
 def _format(rule: Rule, moments: str, dtype: Any) -> Format:
@@ -78,7 +96,7 @@ def _format(rule: Rule, moments: str, dtype: Any) -> Format:
             f"how the moments are stored. Leave {rule.dtype_argument} out."
         )
     choices = (*map(str, NARROW_DTYPES), "float32", "float64")
-    return Float32(rule.slots, _dtype(rule.dtype_argument, dtype, choices))
+    return Float32(rule.slots, check_dtype(rule.dtype_argument, dtype, choices))
 
 
 def _group(
@@ -94,6 +112,8 @@ def _group(
     # Another rule's `b2` means something else, so a group that changes rule starts afresh.
     defaults = {**kind.defaults, **kind.flags()}
     chosen |= {key: arguments.get(key, x) if kind is first else x for key, x in defaults.items()}
+    shared = first.shared_with_others if name == OTHERS and issubclass(first, MatrixRule) else ()
+    chosen |= {key: arguments[key] for key in shared if key in chosen}
     for option in own:
         check_choice(
             f"option in groups[{name!r}]", option, [*chosen, "frozen", *["rule"] * can_choose]
@@ -113,7 +133,7 @@ def _group(
     if chosen.get("param_rounding") is not None:
         check_choice("param_rounding", chosen["param_rounding"], rounding.MODES)
 
-    inherited = {key for key in names if kind is first or key in hyperparams.OF_A_GROUP}
+    inherited = {key for key in names if kind is first or key in (*hyperparams.OF_A_GROUP, *shared)}
     return Group(
         name=name,
         rule=rule,
@@ -126,12 +146,12 @@ def _group(
     ), values
 
 
-def _check_groups(named: Any, labels: Any) -> None:
+def _check_groups(named: Any, labels: Any, unlabelled: Collection[str]) -> None:
     if not isinstance(named, Mapping) or not all(
         isinstance(name, str) and isinstance(own, Mapping) for name, own in named.items()
     ):
         raise TypeError(f"groups is {named!r}. Pass a dict like {{'bias': {{'b1': 0.8}}}}.")
-    if named and labels is None:
+    if named.keys() - unlabelled and labels is None:
         raise ValueError(
             f"groups has {list(named)}, but labels is None, so no parameter is in them. "
             "Pass labels: a tree prefix of group names, or a function that returns one."
@@ -154,14 +174,22 @@ def _dtype_of_option(arguments: Mapping[str, Any], option: str) -> np.dtype | No
     return None
 
 
-def resolve(rule: type[Rule], arguments: Mapping[str, Any]) -> Options:
-    """Checks all the arguments of a constructor."""
+def resolve(rule: type[Rule], arguments: Mapping[str, Any], others: Any = None) -> Options:
+    """Checks all the arguments of a constructor. `others` are the overrides of that group."""
     arguments, member_dtype = dict(arguments), None
     if rule is Identity:
         check_choice("moments of a chain", arguments["moments"], ("float32", "bfloat16"))
         member_dtype = jnp.dtype(arguments.pop("moments"))
     named = arguments["groups"] or {}
-    _check_groups(named, arguments["labels"])
+    _check_groups(named, arguments["labels"], [OTHERS] * bool(others))
+    if others:
+        own = named.get(OTHERS, {})
+        if own.get("rule", others["rule"]) != others["rule"]:
+            raise ValueError(
+                f"groups[{OTHERS!r}] has rule={own['rule']!r}, but that group's is "
+                f"{others['rule']}. Label those leaves for a group of another name."
+            )
+        named = {**named, OTHERS: {**others, **own}}
     found = {DEFAULT: _group(DEFAULT, {}, rule, arguments)}
     for name in sorted(named):
         try:
@@ -193,4 +221,5 @@ def resolve(rule: type[Rule], arguments: Mapping[str, Any]) -> Options:
         rate_multipliers=arguments.get("rate_multipliers"),
         seed=arguments["seed"],
         shardings=arguments["shardings"],
+        dimension_numbers=arguments.get("muon_weight_dimension_numbers"),
     )

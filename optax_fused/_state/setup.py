@@ -1,6 +1,7 @@
 """An optimizer's static choices: all that fixes the state's layout and the compiled step."""
 
 import dataclasses
+from collections.abc import Mapping
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,9 +12,12 @@ from optax_fused._common.paths import Path
 from optax_fused._formats import Float32, Format
 from optax_fused._pipeline.program import AVERAGE, GRAD_SUM, RESIDUAL
 from optax_fused._rules import Rule
+from optax_fused._rules.base import MatrixRule
 
 VERSION = 2
 DEFAULT = "default"
+#: Where the default rule is for matrices, the group of the other leaves.
+OTHERS = "adam"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +32,10 @@ class Group:
     #: `None` is stochastic where `update` is given the parameters.
     param_rounding: str | None
     frozen: bool
+
+    @property
+    def keeps_rows(self) -> bool:
+        return isinstance(self.rule, MatrixRule) and self.rule.keeps_rows and not self.frozen
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,6 +57,11 @@ class Setup:
     def group(self, name: str) -> Group:
         return next(group for group in self.groups if group.name == name)
 
+    def masked(self, groups: Mapping[Path, Group]) -> dict[Path, Group]:
+        """The leaves that the mask of weight decay is for. As in Optax, `OTHERS` has none."""
+        has_others = isinstance(self.groups[0].rule, MatrixRule)
+        return {path: g for path, g in groups.items() if not (has_others and g.name == OTHERS)}
+
     @property
     def clips(self) -> bool:
         return "clip_norm" in self.groups[0].hyperparams
@@ -69,6 +82,8 @@ class Setup:
                 f"The parameter {paths.show(path)} is {dtype}, too narrow to accumulate updates. "
                 "Keep it in bfloat16 or wider, and cast it where the model uses it."
             )
+        if isinstance(group.rule, MatrixRule):
+            group.rule.check_leaf(paths.show(path), dtype)
         fields = self._fields(group, widened(dtype), is_narrow(dtype))
         is_plain = group.format == Float32(group.format.slots)
         if jnp.issubdtype(dtype, jnp.complexfloating) and (
@@ -110,6 +125,5 @@ class Setup:
         """Names the layout. Flax ignores spare keys when it restores, but not a missing one."""
         rules = dict.fromkeys(group.rule.name for group in self.groups)
         groups = (group.name for group in self.groups)
-        return "+".join(
-            [f"v{VERSION}", *rules, *self.field_names, *groups, *["stats"] * self.stats]
-        )
+        marks = ["stats"] * self.stats + ["rows"] * any(g.keeps_rows for g in self.groups)
+        return "+".join([f"v{VERSION}", *rules, *self.field_names, *groups, *marks])

@@ -18,6 +18,8 @@ LEAVES, NORMS = "trained_leaves", "leaf_norms"
 CYCLE_WEIGHT = "cycle_weight"
 #: Two numbers: 1 unless the state has been zeroed, and the last step's share in the average.
 AVERAGING = "averaging"
+#: With a leaf's id: what its rule keeps for each output of each of its matrices.
+ROWS = "rows_"
 
 
 class _Fields(NamedTuple):
@@ -44,7 +46,7 @@ class FusedState(_Fields):
       settings: For each group, its hyperparameters.
       per_leaf: For each leaf, a number from its path, its group and the steps that it sat out.
       scales: The formats' scalars, as vectors over the leaves.
-      extras: What `accumulate`, `ema` and `stats` need beside.
+      extras: What `accumulate`, `ema`, `stats` and `normalize_rows` need beside.
       moments: For each stored field, a tree like the parameters. A leaf that does not
         use the field holds `optax.MaskedNode()`.
       members: For `chain`, the states of its members.
@@ -92,6 +94,10 @@ class PerLeaf(NamedTuple):
     sat_out: Any
     #: The same for the kept micro-batches of the current cycle.
     missed: Any
+
+
+def rows_key(leaf_id: int) -> str:
+    return f"{ROWS}{leaf_id}"
 
 
 def is_state(node: Any) -> bool:

@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 #: The threads of a block, and so the least tile.
 LANES = 128
+#: The side of a tile of a symmetric product.
+PRODUCT_TILE = 256
 #: Enough blocks to fill a GPU a few times over.
 _ENOUGH_BLOCKS = 4096
 #: A leaf of more tiles than this is long.

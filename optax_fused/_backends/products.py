@@ -1,0 +1,87 @@
+"""A rule's matrix products on one device: by the Hopper kernel, or by lax, its reference."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from optax_fused._backends import kernels, routing
+from optax_fused._backends.gpu.launches import PRODUCT_TILE
+from optax_fused._rules.base import MatrixRule
+from optax_fused._rules.newton_schulz import matmul, wide_gram
+
+#: The elements of temporaries that a batch of matrices may need on one device.
+MOST_ELEMENTS = 3 * 2**28
+
+
+def temporaries(rows: int, columns: int) -> int:
+    """The elements that one matrix needs: itself, its successor, and three of its products."""
+    return 2 * rows * columns + 3 * min(rows, columns) ** 2
+
+
+class LaxProducts:
+    cost = 1.0
+
+    def gram(self, x: Array, tall: bool) -> Array:
+        return wide_gram(x, tall).astype(x.dtype)
+
+    def grow(self, a: Array, b: Array, weight: float, shift: float = 0.0) -> Array:
+        total = matmul(a, b) * weight
+        total += a.astype(total.dtype)
+        if shift:
+            total += shift * jnp.eye(a.shape[-1], dtype=total.dtype)
+        return total.astype(a.dtype)
+
+
+class KernelProducts:
+    cost = 0.6
+
+    def __init__(self, interpret: bool = False) -> None:
+        # Pallas is slow to import.
+        from optax_fused._backends.gpu.symmetric import product
+
+        processors = routing.processors_for_products(interpret)
+        self._product = functools.partial(product, processors=processors, interpret=interpret)
+
+    def gram(self, x: Array, tall: bool) -> Array:
+        return self._product(x, x, None, tall=tall)
+
+    def grow(self, a: Array, b: Array, weight: float, shift: float = 0.0) -> Array:
+        return self._product(a, b, np.array([weight, shift], np.float32), tall=False)
+
+
+@dataclasses.dataclass(frozen=True)
+class _ForRule(kernels.Backends):
+    rule: MatrixRule
+
+    def on(self, kernel: str | None, **options: Any) -> Callable[[Array], Array]:
+        def by_kernel(x: Array) -> Array:
+            # Rows and columns of zeros stay so, and change no other.
+            padded = jnp.pad(x, [(0, 0), *((0, -n % PRODUCT_TILE) for n in x.shape[1:])])
+            return self.rule.transform(padded, KernelProducts(**options))[*map(slice, x.shape)]
+
+        if kernel == "cuda":
+            return by_kernel
+        return lambda x: self.rule.transform(x, LaxProducts())
+
+
+def run(rule: MatrixRule, implementation: str, x: Array, guards: Array) -> Array:
+    """The rule's transform of each matrix, for as many at a time as the bound allows."""
+    count, rows, columns = x.shape
+    most = max(MOST_ELEMENTS // temporaries(rows, columns), 1)
+    size = next(n for n in range(min(count, most), 0, -1) if count % n == 0)
+    backends = _ForRule(implementation, rule)
+    by_lax = routing.reason_for_lax_products(implementation, (size, rows, columns), x.dtype)
+
+    def part(x: Array, guards: Array) -> Array:
+        x = rule.precondition(x, guards)
+        return backends.on(None)(x) if by_lax else kernels.call(backends, x)  # type: ignore[no-any-return]
+
+    if size == count:
+        return part(x, guards)
+    parts = x.reshape(-1, size, rows, columns), guards.reshape(-1, size)
+    return lax.map(lambda own: part(*own), parts).reshape(x.shape)  # type: ignore[no-any-return]
