@@ -29,12 +29,9 @@ class LaxProducts:
     def gram(self, x: Array, tall: bool) -> Array:
         return wide_gram(x, tall).astype(x.dtype)
 
-    def grow(self, a: Array, b: Array, weight: float, shift: float = 0.0) -> Array:
+    def grow(self, a: Array, b: Array, weight: float) -> Array:
         total = matmul(a, b) * weight
-        total += a.astype(total.dtype)
-        if shift:
-            total += shift * jnp.eye(a.shape[-1], dtype=total.dtype)
-        return total.astype(a.dtype)
+        return (total + a.astype(total.dtype)).astype(a.dtype)
 
 
 class KernelProducts:
@@ -48,10 +45,10 @@ class KernelProducts:
         self._product = functools.partial(product, processors=processors, interpret=interpret)
 
     def gram(self, x: Array, tall: bool) -> Array:
-        return self._product(x, x, None, tall=tall)
+        return self._product(x, x, np.array([0, 1], np.float32), tall=tall)
 
-    def grow(self, a: Array, b: Array, weight: float, shift: float = 0.0) -> Array:
-        return self._product(a, b, np.array([weight, shift], np.float32), tall=False)
+    def grow(self, a: Array, b: Array, weight: float) -> Array:
+        return self._product(a, b, np.array([1, weight], np.float32), tall=False)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -86,8 +86,8 @@ class Products(Protocol):
     def gram(self, x: Array, tall: bool) -> Array:
         """`x x'`, or `x' x` if `tall`."""
 
-    def grow(self, a: Array, b: Array, weight: float, shift: float = 0.0) -> Array:
-        """`a + weight * a b + shift * I`, for `a` and `b` that commute."""
+    def grow(self, a: Array, b: Array, weight: float) -> Array:
+        """`a + weight * a b`, for `a` and `b` that commute."""
 
 
 def matmul(a: Array, b: Array) -> Array:
@@ -126,7 +126,10 @@ def _take_run(x: Array, run: Sequence[Coefficients], products: Products) -> Arra
     weight, gain = b / a / scale, math.prod(a for a, _, _ in run)
     # Only float16 is fine enough to hold the identity on the diagonal.
     holds_identity = x.dtype == jnp.float16
-    q = products.grow(r, r, c / b / scale, holds_identity / weight)
+    q = products.grow(r, r, c / b / scale)
+    if holds_identity:
+        diagonal = jnp.arange(q.shape[1])
+        q = q.at[:, diagonal, diagonal].add(1 / weight, unique_indices=True, mode="promise_in_bounds")
     for z, own_weight in factors:
         q = products.grow(q, z, own_weight)
     moved = (matmul(x, q) if tall else matmul(q, x)) * (gain * weight)

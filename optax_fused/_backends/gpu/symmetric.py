@@ -41,6 +41,10 @@ class _Tile(NamedTuple):
     column: Array
 
 
+#: A tile, and a worker's pieces of it.
+_Result = tuple[_Tile, list[Array]]
+
+
 def _tile(number: Array, bands: int) -> _Tile:
     """Tiles are numbered row by row through the lower triangle of each matrix."""
     count = bands * (bands + 1) // 2
@@ -67,55 +71,75 @@ def _load(a: Any, b: Any, tall: bool, shared: _Shared, tile: _Tile, k: Array, sl
     plgpu.copy_gmem_to_smem(columns, shared.right.at[slot], loaded, collective_axes="block")
 
 
-def _store(out: Any, shared: _Shared, tile: _Tile, part: int, piece: Array, shift: Any) -> None:
+def _store(out: Any, shared: _Shared, tile: _Tile, part: Array, piece: Array) -> None:
     """Stores a piece that is on or below the diagonal, and its mirror image."""
     worker = lax.axis_index("warpgroup")
     row, column = tile.row + worker, tile.column + part
     straight, mirrored = (shared.outgoing.at[worker, side] for side in (0, 1))
 
-    def send(source: Any, *position: Array) -> None:
-        plgpu.copy_smem_to_gmem(source, out.at[tile.matrix, *map(_span, position)])
-
-    @pl.when(column < row)
-    def _below() -> None:
+    @pl.when(column <= row)
+    def _() -> None:
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
         straight[...] = piece
-        mirrored.T[...] = plgpu.layout_cast(piece, plgpu.Layout.WGMMA_TRANSPOSED)
+        mirrored.T[...] = piece
         plgpu.commit_smem()
-        send(straight, row, column)
-        send(mirrored, column, row)
+        plgpu.copy_smem_to_gmem(straight, out.at[tile.matrix, _span(row), _span(column)])
+        mirror = out.at[tile.matrix, _span(column), _span(row)]
+        pl.when(column < row)(lambda: plgpu.copy_smem_to_gmem(mirrored, mirror))
 
-    @pl.when(column == row)
-    def _on() -> None:
-        i, j = (
-            plgpu.broadcasted_iota(jnp.int32, piece.shape, axis, layout=plgpu.Layout.WGMMA)
-            for axis in (0, 1)
-        )
-        shifted = piece.astype(jnp.float32) + (i == j).astype(jnp.float32) * shift
-        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-        straight[...] = shifted.astype(piece.dtype)
-        plgpu.commit_smem()
-        send(straight, row, column)
+
+def _multiply(
+    out: Any, weights: Any, tall: bool, steps: int, shared: _Shared, tile: _Tile, waiting: _Result
+) -> _Result:
+    """One worker's rows of a tile. On the way, it stores those of the last tile."""
+    worker, (last, pieces) = lax.axis_index("warpgroup"), waiting
+    keeps, weight = weights[0].astype(out.dtype), weights[1]
+
+    def accumulate(total: Any) -> list[Array]:
+        def step(k: Array, pieces: list[Array]) -> list[Array]:
+            slot = k & (_STAGES - 1)
+            left, right = shared.left.at[slot, worker], shared.right.at[slot]
+            plgpu.barrier_wait(shared.loaded.at[slot])
+            plgpu.wgmma(total, *((left.T, right) if tall else (left, right.T)))
+            plgpu.wgmma_wait(1)
+            before = shared.consumed.at[(k - 1) & (_STAGES - 1)]
+            pl.when(k > 0)(lambda: plgpu.barrier_arrive(before))
+
+            # The tile of `a` that is to be added passes through the ring anyway, at the tile's
+            # own columns. Each piece of it takes the registers of one that has been stored.
+            def exchange() -> list[Array]:
+                _store(out, shared, last, k - tile.column, pieces[0])
+                return [*pieces[1:], plgpu.layout_cast(left[...], plgpu.Layout.WGMMA) * keeps]
+
+            is_own = (k >= tile.column) & (k < tile.column + _PIECES)
+            return lax.cond(is_own, exchange, lambda: pieces)  # type: ignore[no-any-return]
+
+        addends, whole = lax.fori_loop(0, steps, step, pieces), total[...]
+        plgpu.barrier_arrive(shared.consumed.at[_STAGES - 1])
+        return [
+            (whole[:, i : i + _PIECE] * weight + addend.astype(whole.dtype)).astype(out.dtype)
+            for i, addend in zip(range(0, TILE, _PIECE), addends, strict=True)
+        ]
+
+    return tile, pl.run_scoped(accumulate, plgpu.ACC((_PIECE, TILE), jnp.float32))
 
 
 @functools.partial(jax.jit, static_argnames=("tall", "processors", "interpret"))
 def product(
-    a: Array, b: Array, weights: Array | None, *, tall: bool, processors: int, interpret: bool
+    a: Array, b: Array, weights: Array, *, tall: bool, processors: int, interpret: bool
 ) -> Array:
-    """`a @ b.mT`, or `a.mT @ b` if `tall`, for sides that are multiples of `TILE`.
+    """`weights[0] * a + weights[1] * a @ b.mT`, or the same for `a.mT @ b` if `tall`.
 
-    With float32 `weights`, the operands are square and not `tall`, and the result is
-    `a + weights[0] * a @ b.mT + weights[1] * I`.
+    The sides are multiples of `TILE`. The first weight is 0 or 1, and 1 only if `a` is square
+    and not `tall`.
     """
     count, (side, depth) = len(a), a.shape[:0:-1] if tall else a.shape[1:]
     bands, steps = side // TILE, depth // _PIECE
     tiles = count * bands * (bands + 1) // 2
     clusters = min(processors // _BLOCKS, tiles)
 
-    def symmetric_product(a: Any, b: Any, *rest: Any) -> None:
-        *factors, out = rest[: -len(_Shared._fields)]
-        shared = _Shared(*rest[-len(_Shared._fields) :])
-        cluster, worker = lax.axis_index("cluster"), lax.axis_index("warpgroup")
+    def symmetric_product(a: Any, b: Any, weights: Any, out: Any, *scratch: Any) -> None:
+        shared, cluster = _Shared(*scratch), lax.axis_index("cluster")
         turns = lax.div(tiles - cluster + clusters - 1, clusters)
 
         def loader() -> None:
@@ -133,59 +157,28 @@ def product(
                     _load(a, b, tall, shared, tile, k, slot)
 
             # The other block may still signal to this one, which must outlive that.
-            for slot in range(_STAGES):
-                plgpu.barrier_wait(shared.consumed.at[slot])
+            pl.loop(0, _STAGES)(lambda slot: plgpu.barrier_wait(shared.consumed.at[slot]))
 
-        def multiplier() -> None:
+        def worker() -> None:
             plgpu.set_max_registers(232, action="increase")
-            weight, shift = (factors[0][0], factors[0][1]) if factors else (1.0, 0.0)
+            values = weights[0], weights[1]
 
-            def turn(number: Array, waiting: tuple[_Tile, list[Array]]) -> Any:
-                tile, (last, pieces) = _tile(number * clusters + cluster, bands), waiting
+            def turn(number: Array, waiting: _Result) -> _Result:
+                tile = _tile(number * clusters + cluster, bands)
+                return _multiply(out, values, tall, steps, shared, tile, waiting)
 
-                def multiply(total: Any) -> list[Array]:
-                    def start(k: Array) -> Any:
-                        slot = k & (_STAGES - 1)
-                        left, right = shared.left.at[slot, worker], shared.right.at[slot]
-                        plgpu.barrier_wait(shared.loaded.at[slot])
-                        plgpu.wgmma(total, *((left.T, right) if tall else (left, right.T)))
-                        plgpu.wgmma_wait(1)
-                        before = shared.consumed.at[(k - 1) & (_STAGES - 1)]
-                        pl.when(k > 0)(lambda: plgpu.barrier_arrive(before))
-                        return left
-
-                    def run(first: Any, end: Any) -> None:
-                        lax.fori_loop(first, end, lambda k, _: (start(k), None)[1], None)
-
-                    # The tile of `a` that is to be added passes through the ring anyway, at the
-                    # tile's own columns. It takes the registers of the pieces that are stored.
-                    own, addends = tile.column if factors else jnp.int32(0), []
-                    run(0, own)
-                    for part, piece in enumerate(pieces):
-                        left = start(own + part)
-                        _store(out, shared, last, part, piece, shift)
-                        if factors:
-                            addends.append(plgpu.layout_cast(left[...], plgpu.Layout.WGMMA))
-                    run(own + _PIECES, steps)
-
-                    whole = total[...]
-                    plgpu.barrier_arrive(shared.consumed.at[_STAGES - 1])
-                    parts = [whole[:, i : i + _PIECE] for i in range(0, TILE, _PIECE)]
-                    for part, addend in enumerate(addends):
-                        parts[part] = parts[part] * weight + addend.astype(jnp.float32)
-                    return [part.astype(out.dtype) for part in parts]
-
-                return tile, pl.run_scoped(multiply, plgpu.ACC((_PIECE, TILE), jnp.float32))
+            def flush(part: Array, pieces: list[Array]) -> list[Array]:
+                _store(out, shared, last, part, pieces[0])
+                return [*pieces[1:], pieces[0]]
 
             # Nothing is stored of a tile above the diagonal.
             nowhere = _Tile(*map(jnp.int32, (0, 0, _PIECES)))
             blank = plgpu.layout_cast(jnp.zeros((_PIECE, _PIECE), out.dtype), plgpu.Layout.WGMMA)
             last, pieces = lax.fori_loop(0, turns, turn, (nowhere, [blank] * _PIECES))
-            for part, piece in enumerate(pieces):
-                _store(out, shared, last, part, piece, shift)
+            lax.fori_loop(0, _PIECES, flush, pieces)
             plgpu.wait_smem_to_gmem(0)
 
-        lax.cond(worker < _WORKERS, multiplier, loader)
+        lax.cond(lax.axis_index("warpgroup") < _WORKERS, worker, loader)
 
     def buffers(*shape: int) -> Any:
         return plgpu.SMEM(shape, a.dtype, transforms=_SWIZZLED)
@@ -199,7 +192,7 @@ def product(
             collective_axes=("block",), num_arrivals=_WORKERS, num_barriers=_STAGES
         ),
     )
-    return plgpu.kernel(  # type: ignore[no-any-return]
+    kernel = plgpu.kernel(
         symmetric_product,
         out_type=jax.ShapeDtypeStruct((count, side, side), a.dtype),
         scratch_types=list(shared),
@@ -211,4 +204,6 @@ def product(
         thread_name="warpgroup",
         interpret=plgpu.InterpretGPUParams() if interpret else None,
         compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane),
-    )(a, b, *([] if weights is None else [weights]))
+    )
+    with jax.enable_x64(False):
+        return kernel(a, b, weights)  # type: ignore[no-any-return]
