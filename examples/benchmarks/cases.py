@@ -1,8 +1,8 @@
 """The optimizers that are timed, by name.
 
 A name is `optimizer/parameter dtype/interface`. The optimizer is `optax` or one of our moment
-formats, after `lion-`, `sgd-`, `muon-` or `adabelief-` if it is no AdamW. The interface is
-`step` or `update`. Then come any of `+clip`, `+guards` (clipping and the overflow check), `+accumulate`
+formats, after `lion-`, `sgd-`, `muon-` or `adabelief-` if it is no AdamW. The interface is `step`
+or `update`. Then come any of `+clip`, `+guards` (clipping and the overflow check), `+accumulate`
 (8 calls), `+ema`, `+offload`, and for ours `+stats`, `+compensated`, `+lax` and `+pallas`.
 """
 

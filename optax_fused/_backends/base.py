@@ -46,8 +46,9 @@ class Table:
         integers = tuple(n for n, column in columns.items() if column.dtype == jnp.uint32)
         floats = tuple(n for n in columns if n not in integers)
         names = tuple(kind for kind in (floats, integers) if kind)
-        # Rows of whole 16-byte words let a GPU thread load four scalars at once.
-        padded = (kind + kind[-1:] * (-len(kind) % 4) for kind in names)
+        # Rows of whole 16-byte words let a GPU thread load four scalars at once. That helps the
+        # long programs, which take random bits. XLA's code for a short one is slower with them.
+        padded = (kind + kind[-1:] * (-len(kind) % 4 if integers else 0) for kind in names)
         return cls(tuple(jnp.stack([columns[n] for n in kind], 1) for kind in padded), names)
 
     def row(self, number: Array | int) -> dict[str, Array]:

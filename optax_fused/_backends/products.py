@@ -12,7 +12,7 @@ from jax import Array, lax
 from optax_fused._backends import kernels, routing
 from optax_fused._backends.gpu.launches import PRODUCT_TILE
 from optax_fused._rules.base import MatrixRule
-from optax_fused._rules.newton_schulz import matmul, wide_gram
+from optax_fused._rules.newton_schulz import matmul, with_identity
 
 #: The elements of temporaries that a batch of matrices may need on one device.
 MOST_ELEMENTS = 3 * 2**28
@@ -27,9 +27,12 @@ class LaxProducts:
     cost = 1.0
 
     def gram(self, x: Array, tall: bool) -> Array:
-        return wide_gram(x, tall).astype(x.dtype)
+        return x.mT.conj() @ x if tall else x @ x.mT.conj()
 
     def grow(self, a: Array, b: Array, weight: float) -> Array:
+        if a.dtype == jnp.float16:
+            # XLA would add in a pass of its own.
+            return a @ with_identity(b, 1 / weight) * weight
         total = matmul(a, b) * weight
         return (total + a.astype(total.dtype)).astype(a.dtype)
 

@@ -134,6 +134,14 @@ def reason_for_lax_products(implementation: str, shape: tuple[int, ...], dtype: 
     return _untuned()
 
 
+def fuses_stack(implementation: str, size: int, layout: Layout, dtype: np.dtype) -> bool:
+    """Whether the GPU kernel writes matrices of `size` elements into their stack, and reads it."""
+    has_kernel = not _untuned() if implementation == "auto" else implementation == "pallas"
+    is_whole = layout.mesh.empty or layout.mesh.size == 1
+    fits = size % LANES == 0 and size < 2**31 and dtype in _KERNEL_DTYPES
+    return has_kernel and is_whole and not layout.mesh.manual_axes and fits
+
+
 def processors_for_products(interpret: bool) -> int:
     """How many blocks of the product kernel run at once."""
     if not interpret:

@@ -106,18 +106,15 @@ def in_order(parts: Sequence[tuple[Sequence[int], Results]]) -> Results:
     }
 
 
-def run(
-    works: Sequence[Work], columns: Arrays, leaves: Sequence[Leaf], rows: Sequence[int] = ()
-) -> Results:
-    """Does each leaf's work, with its entry in each column: by position, or else at `rows`."""
+def run(works: Sequence[Work], columns: Arrays, leaves: Sequence[Leaf]) -> Results:
+    """Does each leaf's work, with that leaf's entry in each column."""
     if not works:
         return [], {}
-    rows, parts = rows or range(len(works)), []
+    parts = []
     for bucket in _buckets(works):
 
         def run_part(part: list[int], present: list[Leaf], bucket: list[int] = bucket) -> Results:
-            own = {rows[bucket[i]]: works[bucket[i]] for i in part}
-            return _run_bucket(own, columns, present)
+            return _run_bucket({bucket[i]: works[bucket[i]] for i in part}, columns, present)
 
         written, totals = host.stream(run_part, [leaves[i] for i in bucket])
         joined = {name: jnp.concatenate([own[name] for own in totals]) for name in totals[0]}

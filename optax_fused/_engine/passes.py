@@ -50,6 +50,7 @@ def step_program(setup: Setup, leaf: LeafPlan, in_place: bool, some_inactive: bo
         rounding=rounding_of(setup, leaf),
         decays="weight_decay" in leaf.group.hyperparams,
         cautious=leaf.group.cautious,
+        keeps_infinity=bool(rounding_of(setup, leaf)) or not leaf.surely_decays,
         average_dtype=setup.average_dtype,
         averages_inactive=some_inactive and setup.average_dtype is not None,
         norms=setup.stats,

@@ -10,7 +10,7 @@ import numpy as np
 
 from optax_fused._backends.base import Leaf
 from optax_fused._common import paths
-from optax_fused._common.checks import FLOAT32, is_narrow, is_trainable
+from optax_fused._common.checks import FLOAT32, is_narrow, is_traced, is_trainable
 from optax_fused._common.paths import Path
 from optax_fused._pipeline.program import AVERAGE, GRAD, GRAD_SUM, PARAM
 from optax_fused._rules.matrices import Matrices
@@ -49,6 +49,8 @@ class LeafPlan:
     offloaded: bool = False
     #: For a rule that works on whole matrices, unless the leaf is empty.
     matrices: Matrices | None = None
+    #: Whether Optax, too, would add a multiple of the parameter, whatever happens at run time.
+    surely_decays: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,6 +61,15 @@ class Plan:
     #: The id and the group's number of each entry of the state's vectors.
     ids: tuple[int, ...]
     groups: tuple[int, ...]
+
+    def with_mask(self, mask: Any) -> "Plan":
+        """The plan, with what tracing shows of the mask of weight decay, if there is one."""
+        known = np.broadcast_to(mask is None or (not is_traced(mask) and mask), len(self.leaves))
+        leaves = (
+            dataclasses.replace(leaf, surely_decays=bool(flag) and leaf.group.rule.decays_in_optax)
+            for leaf, flag in zip(self.leaves, known, strict=True)
+        )
+        return dataclasses.replace(self, leaves=tuple(leaves))
 
     @property
     def numbers(self) -> list[int]:

@@ -62,7 +62,10 @@ class Float8(Format):
         }
 
     def clamp_gradient(self, grad: Array) -> tuple[Array, Array]:
-        return super().clamp_gradient(clamp(grad, self.gradient_limit))
+        if len(self.slots) == 1:
+            return super().clamp_gradient(clamp(grad, self.gradient_limit))
+        # A clip may drop a NaN, which then passes by the square.
+        return jnp.clip(grad, -self.gradient_limit, self.gradient_limit), grad * grad
 
     def next_scales(self, scales: Arrays, row: Arrays) -> dict[str, Array]:
         peak = jnp.minimum(row["peak"], self.gradient_limit)

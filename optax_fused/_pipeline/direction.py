@@ -49,9 +49,6 @@ class Direction(Program):
     #: Whether it totals the direction's `squares`, and writes nothing.
     measures: bool = False
 
-    def measured(self) -> "Direction":
-        return dataclasses.replace(self, measures=True)
-
     @property
     def update_dtype(self) -> np.dtype | None:
         return None if self.measures else self.dtype

@@ -10,6 +10,9 @@ from optax_fused._formats.base import Arrays
 from optax_fused._formats.minifloat import round_stochastically
 from optax_fused._pipeline.program import GRAD, GRAD_SUM, PEAK, Program
 
+#: The columns that multiply the gradient, where they are given.
+GRADIENT_FACTORS = "grad_shrink", "grad_factor"
+
 
 def shrink(dtype: np.dtype) -> float:
     """A factor after which no sum of squares of finite values overflows `dtype`."""
@@ -34,7 +37,7 @@ def read_gradient(row: Arrays, arrays: Arrays, dtype: np.dtype) -> Array:
     g = arrays[GRAD].astype(dtype)
     if GRAD_SUM in arrays:
         g = _share(row, arrays, GRAD, dtype) + _share(row, arrays, GRAD_SUM, dtype)
-    for factor in ("grad_shrink", "grad_factor"):
+    for factor in GRADIENT_FACTORS:
         if factor in row:
             g *= row[factor]
     return g

@@ -40,6 +40,9 @@ class Finish:
     rounding: str | None = None
     decays: bool = False
     cautious: bool = False
+    #: Whether an infinite parameter must stay so. Under a decay that is sure to apply, Optax
+    #: makes it NaN, and the guard slows XLA's code for small leaves by a third.
+    keeps_infinity: bool = True
     average_dtype: np.dtype | None = None
     #: Whether single leaves may be inactive, whose averages then still move.
     averages_inactive: bool = False
@@ -141,7 +144,7 @@ class Step(Program):
     ) -> dict[str, Array]:
         """All that involves the parameter."""
         dtype, old = finish.param_dtype, arrays[PARAM].astype(self.dtype)
-        p = master = _finite(old, dtype)
+        p = master = _finite(old, dtype) if finish.keeps_infinity else old
         if finish.rounding == "compensated":
             master = rounding.with_residual(p, arrays[RESIDUAL], dtype)
         if finish.decays:

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Self
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from optax_fused._common.checks import Range, check_bool
 from optax_fused._formats.base import Arrays, Slot
@@ -33,6 +34,8 @@ class Rule(abc.ABC):
     dtype_argument: ClassVar[str] = "mu_dtype"
     #: The hyperparameters that `check` looks at together.
     checked: ClassVar[tuple[str, ...]] = ()
+    #: Whether its namesake in Optax has weight decay.
+    decays_in_optax: ClassVar[bool] = True
     #: Optax's state for this rule. Its fields are the slots, and maybe `count`.
     optax_state: ClassVar[Any] = None
     #: The slot that each of its fields holds, if they have other names than ours.
@@ -114,7 +117,7 @@ class MatrixRule(Rule):
 
     @abc.abstractmethod
     def input_factors(self, row: Arrays, squares: Array, unit: Array) -> tuple[Array, Array]:
-        """For each matrix `x`: what to multiply `unit * x` by, and a guard for `precondition`.
+        """For each matrix `x`: what to multiply it by, and a guard for `precondition`.
 
         `squares` is the squared norm of `unit * x`.
         """
@@ -138,8 +141,8 @@ class MatrixRule(Rule):
         """One leaf's stack, from those before and after the transform, and its next rows."""
 
     @abc.abstractmethod
-    def output_factor(self, row: Arrays, matrices: Matrices) -> Array | float:
-        """What turns that stack into the direction."""
+    def output_factors(self, row: Arrays, inputs: np.ndarray, outputs: np.ndarray) -> ArrayLike:
+        """For each leaf, by the sides of its matrices: what turns that stack into the direction."""
 
 
 def debias(complement: Array, t: Array) -> Array:

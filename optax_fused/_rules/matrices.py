@@ -58,6 +58,12 @@ class Matrices:
         return count, rows, columns
 
     @property
+    def is_plain(self) -> bool:
+        """Whether the leaf is one matrix, with its elements in that order."""
+        order = self.rows + self.columns
+        return self.stacked[0] == 1 and order == tuple(sorted(order))
+
+    @property
     def fans(self) -> tuple[int, int]:
         """How many inputs a matrix has, and how many outputs."""
         _, rows, columns = self.stacked

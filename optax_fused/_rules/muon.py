@@ -1,7 +1,6 @@
 """Muon (Jordan and others, 2024): each matrix moves along its momentum's orthogonal factor."""
 
 import dataclasses
-import math
 from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
@@ -9,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
+from jax.typing import ArrayLike
 
 from optax_fused._common.checks import (
     DECAY,
@@ -24,7 +24,7 @@ from optax_fused._formats.base import Arrays, Slot
 from optax_fused._rules import newton_schulz
 from optax_fused._rules.base import MatrixRule, debias
 from optax_fused._rules.matrices import Matrices
-from optax_fused._rules.newton_schulz import GAIN, STANDARD, Coefficients, Products
+from optax_fused._rules.newton_schulz import GAIN, STANDARD, Coefficients, Products, matmul
 
 #: Optax's least divisor for "aol" and "schatten", and what NorMuon's authors add to theirs.
 _LEAST_DIVISOR, _ROW_EPS = 1e-4, 1e-10
@@ -158,18 +158,19 @@ class Muon(MatrixRule):
         return dtype if self.ns_dtype is None or self.ns_dtype == FLOAT32 else self.ns_dtype
 
     def input_factors(self, row: Arrays, squares: Array, unit: Array) -> tuple[Array, Array]:
-        norm, unit = _root(squares), unit / row["total_weight"]
+        norm, weighted = _root(squares), unit / row["total_weight"]
         if self.preconditioning == "frobenius":
-            norm += row["eps"] * unit
+            norm += row["eps"] * weighted
         inverse = 1 / jnp.where(norm == 0, jnp.inf, norm)
         guard = row["eps"] if self.preconditioning == "spectral" else _LEAST_DIVISOR
-        return GAIN * inverse, guard * unit * inverse
+        factor = jnp.minimum(GAIN * inverse * unit, jnp.finfo(unit.dtype).max)
+        return factor, guard * weighted * inverse
 
     def precondition(self, x: Array, guards: Array) -> Array:
         if self.preconditioning == "frobenius":
             return x
         tall, guards = x.shape[1] > x.shape[2], GAIN * guards[:, None, None]
-        gram = newton_schulz.wide_gram(x, tall)
+        gram = matmul(x.mT.conj(), x) if tall else matmul(x, x.mT.conj())
         if self.preconditioning == "spectral":
             divisor = _root(jnp.linalg.eigvalsh(gram)[:, -1:, None]) + guards
         elif self.preconditioning == "aol":
@@ -182,11 +183,10 @@ class Muon(MatrixRule):
     def transform(self, x: Array, products: Products) -> Array:
         return newton_schulz.iterate(x, self.steps, products)
 
-    def output_factor(self, row: Arrays, matrices: Matrices) -> Array | float:
-        fan_in, fan_out = matrices.fans
+    def output_factors(self, row: Arrays, inputs: np.ndarray, outputs: np.ndarray) -> ArrayLike:
         if self.has_rms:
-            return row["consistent_rms"] * (math.sqrt(max(fan_in, fan_out)) / GAIN)
-        return math.sqrt(max(1, fan_out / fan_in)) / GAIN
+            return row["consistent_rms"] * (np.sqrt(np.maximum(inputs, outputs)) / GAIN)
+        return np.sqrt(np.maximum(1, outputs / inputs)) / GAIN  # type: ignore[no-any-return]
 
     def conclude(
         self, row: Arrays, matrices: Matrices, before: Array, after: Array, kept: Array | None

@@ -35,9 +35,9 @@ _POLAR_EXPRESS = (
     (1.8750014808534479, -1.2500016453999487, 0.3750001645474248),
     (1.875, -1.25, 0.375),
 )
-#: A matrix of norm 1 is stored this many times larger, which keeps `R` clear of float16's
-#: subnormal numbers.
-GAIN = 32.0
+#: A matrix of norm 1 is stored this many times larger. That keeps `R` clear of float16's
+#: subnormal numbers, and its square in range.
+GAIN = 4.0
 #: The most that the first run, and a later one, may magnify a small singular value. Rounding
 #: leaves `R` with negative eigenvalues, which grow by the square of that.
 _FIRST_GROWTH, _LATER_GROWTH = 17, 45
@@ -78,7 +78,7 @@ def schedule(given: Any, steps: int) -> tuple[Coefficients, ...]:
 
 
 class Products(Protocol):
-    """Batched products with symmetric results, summed in float32 and stored like their input."""
+    """Batched products with symmetric results, which are stored like their input."""
 
     #: Their time, as a share of a general product's.
     cost: float
@@ -95,8 +95,9 @@ def matmul(a: Array, b: Array) -> Array:
     return jnp.matmul(a, b, preferred_element_type=jnp.promote_types(a.dtype, jnp.float32))
 
 
-def wide_gram(x: Array, tall: bool) -> Array:
-    return matmul(x.mT.conj(), x) if tall else matmul(x, x.mT.conj())
+def with_identity(x: Array, factor: float) -> Array:
+    diagonal = np.arange(x.shape[1])
+    return x.at[:, diagonal, diagonal].add(factor, unique_indices=True, mode="promise_in_bounds")
 
 
 def _runs(steps: Sequence[Coefficients]) -> Iterator[list[Coefficients]]:
@@ -124,16 +125,15 @@ def _take_run(x: Array, run: Sequence[Coefficients], products: Products) -> Arra
 
     a, b, c = run[-1]
     weight, gain = b / a / scale, math.prod(a for a, _, _ in run)
-    # Only float16 is fine enough to hold the identity on the diagonal.
-    holds_identity = x.dtype == jnp.float16
     q = products.grow(r, r, c / b / scale)
-    if holds_identity:
-        diagonal = jnp.arange(q.shape[1])
-        q = q.at[:, diagonal, diagonal].add(1 / weight, unique_indices=True, mode="promise_in_bounds")
+    # Only float16 is fine enough to hold the identity on the diagonal, which spares a pass.
+    if x.dtype != jnp.float16:
+        moved = (matmul(x, q) if tall else matmul(q, x)) * weight
+        return (gain * (moved + x.astype(moved.dtype))).astype(x.dtype)
+    q = with_identity(q, 1 / weight)
     for z, own_weight in factors:
         q = products.grow(q, z, own_weight)
-    moved = (matmul(x, q) if tall else matmul(q, x)) * (gain * weight)
-    return (moved if holds_identity else moved + gain * x.astype(moved.dtype)).astype(x.dtype)
+    return (x @ q if tall else q @ x) * (gain * weight)
 
 
 def iterate(x: Array, steps: Sequence[Coefficients], products: Products) -> Array:

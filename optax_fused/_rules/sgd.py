@@ -22,6 +22,7 @@ class SGD(Rule):
     ranges: ClassVar = {"momentum": Range("a number in [0, 1]", lambda x: 0 <= x <= 1)}
     defaults: ClassVar = {"momentum": None, "accumulator_dtype": None}
     dtype_argument = "accumulator_dtype"
+    decays_in_optax = False
     optax_state = optax.TraceState
 
     @classmethod

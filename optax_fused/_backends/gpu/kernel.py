@@ -19,7 +19,7 @@ from optax_fused._backends.base import ORIGIN, Leaf, Results, Table, Task
 from optax_fused._backends.gpu import tiles
 from optax_fused._backends.gpu.launches import Launch
 from optax_fused._common.indices import strides_of, wrap
-from optax_fused._pipeline.program import ACTIVE, UPDATE, Program, apply, combine, reduce
+from optax_fused._pipeline.program import ACTIVE, GRAD, UPDATE, Program, apply, combine, reduce
 
 
 class Place(NamedTuple):
@@ -54,12 +54,17 @@ def launch_kernel(
     rows: Array,
     sources: list[Leaf],
     targets: list[Leaf],
-) -> Results:
-    """Runs the program on each slot's span: `sources` are only read, `targets` written."""
-    registers, slots = tiles.layout(launch, (sources, targets)), len(launch.spans)
+    stack: Leaf,
+) -> tuple[Results, Leaf]:
+    """Runs the program on each slot's span: `sources` are only read, `targets` written.
+
+    `stack` may have `GRAD` or `UPDATE` for all the leaves, one after another by their rows.
+    """
+    registers, slots = tiles.layout(launch, (sources, targets, stack)), len(launch.spans)
+    read, filled = ({name: stack[name]} if name in stack else {} for name in (GRAD, UPDATE))
 
     def body(inputs: Any, outputs: Any, block: tiles.Block) -> None:
-        (table, rows, sources), (targets, totals) = inputs, outputs
+        (table, rows, sources, read), (targets, totals, filled) = inputs, outputs
         leaves = [
             source | {name: target[name] for name in program.rewrites}
             for source, target in zip(sources, targets, strict=True)
@@ -73,6 +78,14 @@ def launch_kernel(
             leaf = tiles.choose(
                 block.slot, lambda i: tiles.load(leaves[i], launch, i, tile, registers), slots
             )
+
+            def window(ref: Any) -> Any:
+                first = rows[block.slot] * launch.spans[0].size
+                first += (tile * launch.tile + block.start).astype(jnp.int32)
+                return ref.at[pl.ds(first, launch.tile)]
+
+            for name, ref in read.items():
+                leaf[name] = plgpu.load(window(ref), layout=registers, optimized=False)
             index = None
             if program.streams:
                 position = plgpu.broadcasted_iota(jnp.uint32, (launch.tile,), 0, layout=registers)
@@ -81,6 +94,8 @@ def launch_kernel(
                 index = tiles.choose(block.slot, lambda i: places[i].unsharded(position), branches)
                 index += row.get(ORIGIN, wrap(0))
             written, terms = apply(program, row, index, leaf)
+            for name, ref in filled.items():
+                window(ref)[...] = written.pop(name).astype(ref.dtype)
             values = [written[name].astype(targets[0][name].dtype) for name in sorted(written)]
 
             def store(i: int) -> None:
@@ -103,6 +118,7 @@ def launch_kernel(
 
     shape = len(program.totals), slots, max(map(launch.blocks, launch.spans))
     totals = jnp.zeros(shape, program.dtype) if program.totals else None
-    inputs = table, rows if table.names else None, sources
-    targets, totals = tiles.run(body, launch, interpret, inputs, (targets, totals))
-    return targets, {name: reduce(name, totals[i], 1) for i, name in enumerate(program.totals)}
+    inputs = table, rows if table.names else None, sources, read
+    targets, totals, filled = tiles.run(body, launch, interpret, inputs, (targets, totals, filled))
+    found = {name: reduce(name, totals[i], 1) for i, name in enumerate(program.totals)}
+    return (targets, found), read | filled

@@ -14,6 +14,8 @@ PRODUCT_TILE = 256
 _ENOUGH_BLOCKS = 4096
 #: A leaf of more tiles than this is long.
 _LONG = 16
+#: More than `_FEW` branches slow every block, and pay only up to this many elements.
+_BRIEF, _FEW = 2**23, 32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,9 +80,8 @@ def _deal(tile: int, members: dict[Span, list[int]], tuning: Tuning) -> Iterator
 
     def fits(spans: Sequence[Span]) -> bool:
         elements = tile * sum(span.tiles for span in spans)
-        return len(spans) <= 1 or (
-            len(spans) <= tuning.most_leaves and elements <= tuning.most_elements
-        )
+        most = tuning.most_leaves if elements <= _BRIEF else min(tuning.most_leaves, _FEW)
+        return len(spans) <= 1 or (len(spans) <= most and elements <= tuning.most_elements)
 
     def share(parts: int) -> list[Span]:
         return [span for span in sorted(members) for _ in range(len(members[span]) // parts)]

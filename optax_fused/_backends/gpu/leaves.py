@@ -1,6 +1,7 @@
 """From leaves of any shape to the whole tiles that the GPU kernel takes, and back."""
 
 import functools
+import math
 from collections.abc import Sequence
 
 import jax
@@ -12,7 +13,7 @@ from optax_fused._backends.base import Leaf, Results, Table, Task
 from optax_fused._backends.gpu.kernel import Place, launch_kernel
 from optax_fused._backends.gpu.launches import LANES, Tuning, schedule
 from optax_fused._common.checks import with_standard_promotion
-from optax_fused._pipeline.program import GRAD, UPDATE, Program, combine
+from optax_fused._pipeline.program import UPDATE, Program, combine
 
 #: A launch has 4 KB for its arguments.
 _MOST_POINTERS = 256
@@ -55,19 +56,30 @@ def _leaf_totals(name: str, parts: Sequence[Array], owners: Sequence[int], leave
     return functools.reduce(functools.partial(combine, name), (values[c] for c in columns))
 
 
-@with_standard_promotion
 def run(
     tasks: Sequence[Task], table: Table, leaves: Sequence[Leaf], *, interpret: bool = False
 ) -> Results:
-    leaf_of, sizes = list(range(len(leaves))), [leaf[GRAD].size for leaf in leaves]
+    return run_with_stack(tasks, table, leaves, {}, interpret=interpret)[0]
+
+
+@with_standard_promotion
+def run_with_stack(
+    tasks: Sequence[Task], table: Table, leaves: Sequence[Leaf], stack: Leaf, *, interpret: bool
+) -> tuple[Results, Leaf]:
+    """`run`, with each leaf's `GRAD` or `UPDATE` at its row of a stack, which is returned.
+
+    That spares a copy. It is for leaves of one size, which is a multiple of `LANES`.
+    """
+    shapes = [next(iter(leaf.values())).shape for leaf in leaves]
+    leaf_of, sizes = list(range(len(leaves))), [*map(math.prod, shapes)]
     places, sources, targets = [], [], []
-    for task, leaf in zip(tasks, leaves, strict=True):
-        places.append(Place.of(task, leaf[GRAD].shape))
+    for task, leaf, shape, size in zip(tasks, leaves, shapes, sizes, strict=True):
+        places.append(Place.of(task, shape))
         flat = {name: x.reshape(-1) for name, x in leaf.items()}
         targets.append({name: flat.pop(name) for name in task.program.rewrites})
         sources.append(flat)
-        if UPDATE in task.program.writes:
-            targets[-1][UPDATE] = lax.empty(flat[GRAD].shape, task.program.update_dtype)
+        if UPDATE in task.program.writes and UPDATE not in stack:
+            targets[-1][UPDATE] = lax.empty((size,), task.program.update_dtype)
 
     # A ragged end joins the launches as a small leaf of its own.
     ends = {}
@@ -86,14 +98,14 @@ def run(
     work = [
         (
             (tasks[i].program, tuple((name, x.dtype) for name, x in sorted(leaves[i].items()))),
-            source[GRAD].size,
-            _tuning(tasks[i].program, leaves[i]),
+            sizes[i] if number == i else LANES,
+            _tuning(tasks[i].program, {**leaves[i], **stack}),
         )
-        for i, source in zip(leaf_of, sources, strict=True)
+        for number, i in enumerate(leaf_of)
     ]
-    parts, owners = [], []
+    parts, owners, flat = [], [], {name: x.reshape(-1) for name, x in stack.items()}
     for launch, members in schedule(work):
-        written, totals = launch_kernel(
+        (written, totals), flat = launch_kernel(
             tasks[leaf_of[members[0]]].program,
             launch,
             tuple(places[i] for i in members),
@@ -102,6 +114,7 @@ def run(
             np.array([tasks[leaf_of[i]].row for i in members], np.int32),
             [sources[i] for i in members],
             [targets[i] for i in members],
+            flat,
         )
         for i, target in zip(members, written, strict=True):
             targets[i] = target
@@ -110,7 +123,11 @@ def run(
 
     for i, end_leaf in ends.items():
         targets[i] = jax.tree.map(_put_end, targets[i], targets[end_leaf])
-    return [
-        {name: x.reshape(leaf[GRAD].shape) for name, x in target.items()}
-        for leaf, target in zip(leaves, targets, strict=False)
-    ], {n: _leaf_totals(n, [part[n] for part in parts], owners, len(leaves)) for n in parts[0]}
+    written = [
+        {name: x.reshape(shape) for name, x in target.items()}
+        for shape, target in zip(shapes, targets, strict=False)
+    ]
+    joined = {
+        n: _leaf_totals(n, [part[n] for part in parts], owners, len(leaves)) for n in parts[0]
+    }
+    return (written, joined), {name: x.reshape(stack[name].shape) for name, x in flat.items()}
