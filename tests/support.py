@@ -29,13 +29,23 @@ OPTIMIZERS = {
     "adamw": (functools.partial(of.adamw, b2=0.9), functools.partial(optax.adamw, b2=0.9)),
     "lion": (of.lion, optax.lion),
     "sgd": (functools.partial(of.sgd, momentum=0.9), functools.partial(optax.sgd, momentum=0.9)),
+    "muon": (
+        functools.partial(of.muon, adam_b2=0.9, ns_steps=2, ns_dtype=jnp.float32),
+        functools.partial(optax.contrib.muon, adam_b2=0.9, ns_steps=2),
+    ),
     "chain": (
         lambda rate, **options: of.chain(optax.adabelief(rate, b2=0.9), **options),
         functools.partial(optax.adabelief, b2=0.9),
     ),
 }
 #: Each optimizer in its smallest format.
-SMALLEST = {"adamw": "packed16", "lion": "float8", "sgd": "float8", "chain": "bfloat16"}
+SMALLEST = {
+    "adamw": "packed16",
+    "lion": "float8",
+    "sgd": "float8",
+    "muon": "float8",
+    "chain": "bfloat16",
+}
 
 each_optimizer = pytest.mark.parametrize("name", OPTIMIZERS)
 each_format = pytest.mark.parametrize("moments", FORMATS)

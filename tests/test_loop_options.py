@@ -73,7 +73,13 @@ def test_a_bfloat16_average_follows_a_slow_decay():
 @each_optimizer
 def test_multipliers_and_the_scale_multiply_the_scheduled_rate(name):
     rate, factors = optax.linear_schedule(0.1, 0.0, 5), {"bias": 0.25, "kernel": 2.0}
-    tx = ours(name, rate, rate_multipliers=lambda _: factors, groups={"a": {}}, labels="a")
+    tx = ours(
+        name,
+        rate,
+        rate_multipliers=lambda _: factors,
+        groups={"a": {}},
+        labels={"bias": "default", "kernel": "a"},
+    )
     state = of.set_hyperparams(tx.init(PARAMS), learning_rate_scale=0.5)
     parts = {n: optax.chain(theirs(name, rate), optax.scale(0.5 * x)) for n, x in factors.items()}
     expected, _ = train(optax.partition(parts, {n: n for n in factors}), PARAMS, GRADS)
@@ -161,7 +167,11 @@ def test_an_option_that_is_off_adds_no_state():
 
 def large_kinds(state):
     kind_of = lambda x: getattr(x, "sharding", x).memory_kind  # noqa: E731
-    return {kind_of(tree["kernel"]) for tree in state.moments.values()}
+    return {
+        kind_of(tree["kernel"])
+        for tree in state.moments.values()
+        if not isinstance(tree["kernel"], optax.MaskedNode)
+    }
 
 
 @each_optimizer

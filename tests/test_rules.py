@@ -108,5 +108,5 @@ def test_every_optimizer_has_the_options_of_adamw():
         inspect.signature(optax.adamw).parameters
     )
     shared -= {"amsgrad", "bias_correction", "cautious_weight_decay"}
-    for constructor in of.adam, of.lion, of.sgd, of.chain:
+    for constructor in of.adam, of.lion, of.sgd, of.muon, of.chain:
         assert shared <= set(inspect.signature(constructor).parameters)

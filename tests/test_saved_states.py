@@ -42,6 +42,9 @@ VERSION_2 = VERSION_1 | {
     "lion": {"name": "lion", **LOOP},
     "lion_float8": {"name": "lion", "moments": "float8"},
     "sgd_bfloat16": {"name": "sgd", "moments": "bfloat16", **LOOP, **NARROW},
+    "muon": {"name": "muon", "normalize_rows": True, **LOOP},
+    "muon_bfloat16": {"name": "muon", "moments": "bfloat16"},
+    "muon_float8": {"name": "muon", "moments": "float8", "adam_moments": "packed16"},
     "chain_bfloat16": {"name": "chain", "moments": "bfloat16", **LOOP},
 }
 
@@ -49,6 +52,7 @@ VERSION_2 = VERSION_1 | {
 def optimizer(variant):
     options = {"name": "adamw", "clip_norm": 1.0, "seed": 3} | VERSION_2[variant]
     own = {} if options["name"] == "chain" else {"weight_decay": 0.0}
+    own |= {"rule": "adamw"} if options["name"] == "muon" else {}
     return ours(**options, groups={"vectors": own}, labels={"bias": "vectors", "kernel": "default"})
 
 

@@ -6,11 +6,13 @@ from typing import Any
 import jax
 import optax
 
+from optax_fused._backends import routing
 from optax_fused._common import paths
 from optax_fused._common.checks import is_trainable, widened
-from optax_fused._engine import passes
+from optax_fused._engine import matrix_batch, passes
 from optax_fused._engine.plan import LeafPlan
 from optax_fused._interop.notes import init_notes
+from optax_fused._rules.base import MatrixRule
 from optax_fused._state.setup import Setup
 
 
@@ -26,7 +28,12 @@ def _row(setup: Setup, leaf: LeafPlan) -> tuple[str, ...]:
     extra = [f"+{slot.name}" for slot in group.rule.slots if slot.kind == "maximum"]
     moments = str(setup.member_dtype or (group.format.name if group.format.slots else "-"))
     reason = passes.reason_for_lax(setup, leaf, passes.step_program(setup, leaf, in_place=True))
-    backend = f"lax ({reason})" if reason else "pallas"
+    backend = f"lax ({reason})" if reason and not matrix_batch.is_fused(setup, leaf) else "pallas"
+    if isinstance(group.rule, MatrixRule) and leaf.matrices:
+        count, *sides = leaf.matrices.stacked
+        dtype = group.rule.matrix_dtype(routing.local_platform(), leaf.dtype)
+        reason = routing.reason_for_lax_products(setup.implementation, min(sides), dtype)
+        backend += f"; {count} of {sides} in {dtype} by {f'lax ({reason})' if reason else 'pallas'}"
     return (
         *start,
         group.name,
@@ -37,7 +44,7 @@ def _row(setup: Setup, leaf: LeafPlan) -> tuple[str, ...]:
 
 
 def _moved(setup: Setup, leaves: list[LeafPlan]) -> int:
-    """The bytes that a step reads and writes, apart from the state of other transformations."""
+    """The bytes that a step reads and writes, apart from matrix products and other states."""
     reads, moved = 1 + any(passes.gradient_stats(setup, leaves)), 0
     for leaf in leaves:
         fields = setup.leaf_fields(leaf.group, leaf.path, leaf.grad_dtype).values()
@@ -62,7 +69,18 @@ def describe(tx: optax.GradientTransformation, params: Any) -> None:
     moved = 0
     for note in notes:
         plans = [
-            LeafPlan(path, 0, 0, x.group, x.shape, x.dtype, x.dtype, widened(x.dtype), x.layout)
+            LeafPlan(
+                path,
+                0,
+                0,
+                x.group,
+                x.shape,
+                x.dtype,
+                x.dtype,
+                widened(x.dtype),
+                x.layout,
+                matrices=x.matrices,
+            )
             for path, x in note.leaves.items()
         ]
         found |= {leaf.path: _row(note.setup, leaf) for leaf in plans}

@@ -31,8 +31,9 @@ class LaxProducts:
 
     def grow(self, a: Array, b: Array, weight: float) -> Array:
         if a.dtype == jnp.float16:
-            # XLA would add in a pass of its own.
-            return a @ with_identity(b, 1 / weight) * weight
+            # XLA would add in a pass of its own. Rounding the diagonal makes the factors commute
+            # less well, so the transposition matters: two calls give `h' R h`, and not `R h h`.
+            return a.mT @ with_identity(b, 1 / weight) * weight
         total = matmul(a, b) * weight
         return (total + a.astype(total.dtype)).astype(a.dtype)
 
@@ -75,7 +76,7 @@ def run(rule: MatrixRule, implementation: str, x: Array, guards: Array) -> Array
     most = max(MOST_ELEMENTS // temporaries(rows, columns), 1)
     size = next(n for n in range(min(count, most), 0, -1) if count % n == 0)
     backends = _ForRule(implementation, rule)
-    by_lax = routing.reason_for_lax_products(implementation, (size, rows, columns), x.dtype)
+    by_lax = routing.reason_for_lax_products(implementation, min(rows, columns), x.dtype)
 
     def part(x: Array, guards: Array) -> Array:
         x = rule.precondition(x, guards)

@@ -23,8 +23,8 @@ _KERNEL_DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
 #: From this size on, a launch's fixed cost is a small part of a leaf's time.
 _LARGE = 3 * 2**20
 _SMALL = 2**20
-#: The product kernel wins if it computes at most this share of a product, in this many tiles.
-_PRODUCT_SHARE, _PRODUCT_TILES = 1.0, 16
+#: The product kernel wins if, with its padding, it computes at most this share of a product.
+_PRODUCT_SHARE = 1.2
 _OLD_JAX = f"the GPU kernel needs jax 0.11.2 or newer, and this is {jax.__version__}"
 
 
@@ -41,6 +41,14 @@ def local_device() -> Device:
     capability = str(getattr(device, "compute_capability", ""))
     number = float(capability) if capability[:1].isdigit() else 0.0
     return Device(device.platform, device.device_kind, number)
+
+
+def local_platform() -> str:
+    """As lowering names it."""
+    device = local_device()
+    return (
+        ("cuda" if device.capability else "rocm") if device.platform == "gpu" else device.platform
+    )
 
 
 def _untuned() -> str:
@@ -114,8 +122,8 @@ def reason_for_lax(
     return ""
 
 
-def reason_for_lax_products(implementation: str, shape: tuple[int, ...], dtype: np.dtype) -> str:
-    """Why lax takes the symmetric products of a stack, or `""` if the Hopper kernel does."""
+def reason_for_lax_products(implementation: str, side: int, dtype: np.dtype) -> str:
+    """Why lax takes the symmetric products with this side, or `""` if the Hopper kernel does."""
     if implementation == "lax":
         return "as requested"
     if not is_narrow(dtype):
@@ -125,13 +133,10 @@ def reason_for_lax_products(implementation: str, shape: tuple[int, ...], dtype: 
         return "the kernel is for Hopper GPUs"
     if implementation != "auto":
         return ""
-    count, short = shape[0], min(shape[1:])
-    bands = -(-short // PRODUCT_TILE)
     # The kernel pads to whole tiles, of which it leaves out those above the diagonal.
-    tiles = bands * (bands + 1) // 2
-    if tiles * PRODUCT_TILE**2 > _PRODUCT_SHARE * short**2 or count * tiles < _PRODUCT_TILES:
-        return _untuned() or "XLA is faster at this size"
-    return _untuned()
+    bands = -(-side // PRODUCT_TILE)
+    share = bands * (bands + 1) / 2 * (PRODUCT_TILE / side) ** 2
+    return _untuned() or ("XLA is faster at this size" if share > _PRODUCT_SHARE else "")
 
 
 def fuses_stack(implementation: str, size: int, layout: Layout, dtype: np.dtype) -> bool:

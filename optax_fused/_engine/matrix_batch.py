@@ -26,7 +26,7 @@ from optax_fused._pipeline.step import DIRECTION_FACTOR, Finish, Step
 from optax_fused._rules.base import Identity, MatrixRule
 from optax_fused._rules.matrices import Matrices
 from optax_fused._sharding import dealing
-from optax_fused._sharding.layout import axes_of
+from optax_fused._sharding.layout import Layout, axes_of
 from optax_fused._state.setup import Setup
 
 
@@ -49,26 +49,33 @@ class MatrixBatch(NamedTuple):
         return [Direction(x.dtype, self.rule, x.group.format, measures) for x in self.leaves]
 
 
-def _transform_in(
-    dtype: np.dtype, rule: MatrixRule, implementation: str, mesh: Any, xs: Any, guards: Array
-) -> list[Array]:
-    stack = jnp.concatenate([x.astype(dtype) for x in xs])
-    stack = dealing.deal(functools.partial(products.run, rule, implementation), mesh, stack, guards)
-    return [x.astype(xs[0].dtype) for x in jnp.split(stack, len(xs))]
+class _Stage(NamedTuple):
+    """What batches that share a traced transform have in common."""
+
+    rule: MatrixRule
+    implementation: str
+    layout: Layout
+    stack_axes: tuple[int, ...]
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _transform(
-    rule: MatrixRule, implementation: str, mesh: Any, xs: list[Array], guards: Array
-) -> list[Array]:
+def _transform_in(dtype: np.dtype, stage: _Stage, xs: list[Array], guards: Array) -> list[Array]:
+    on_each = functools.partial(products.run, stage.rule, stage.implementation)
+    stacks = [x.astype(dtype) for x in xs]
+    results = dealing.deal(on_each, stage.layout, stage.stack_axes, stacks, guards)
+    return [x.astype(xs[0].dtype) for x in results]
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _transform(stage: _Stage, xs: list[Array], guards: Array) -> list[Array]:
     """In the dtype of the platform that the program is lowered for, with exact derivatives."""
 
     @functools.cache
     def in_(dtype: np.dtype) -> Any:
-        return jax.jit(functools.partial(_transform_in, dtype, rule, implementation, mesh))
+        return jax.jit(functools.partial(_transform_in, dtype, stage))
 
     def by_platform(*args: Any) -> Any:
-        on = {p: in_(rule.matrix_dtype(p, xs[0].dtype)) for p in ("cuda", "rocm", "tpu", "default")}
+        platforms = "cuda", "rocm", "tpu", "default"
+        on = {name: in_(stage.rule.matrix_dtype(name, xs[0].dtype)) for name in platforms}
         return lax.platform_dependent(*args, **on)
 
     return dispatch.with_tangents(by_platform, in_(xs[0].dtype), xs, guards)  # type: ignore[no-any-return]
@@ -78,7 +85,8 @@ def _final_directions(
     batch: MatrixBatch, columns: Arrays, totals: Arrays, before: list[Array], kept: list[Any]
 ) -> tuple[list[Array], list[Any]]:
     """From the element-wise directions to the rule's, and its new rows."""
-    rule, matrices, mesh = batch.rule, batch.matrices, batch.leaves[0].layout.mesh
+    rule, matrices = batch.rule, batch.matrices
+    stage = _Stage(rule, batch.setup.implementation, batch.leaves[0].layout, matrices[0].batch)
     xs = [own.split(x) for own, x in zip(matrices, before, strict=True)]
     if not totals:
         sums = [jax.tree.map(lambda x: x.sum((1, 2)), direction.squares(x)) for x in xs]
@@ -89,7 +97,7 @@ def _final_directions(
     scaled = [x * own for x, own in zip(xs, factors, strict=True)]
 
     results, rows = [], []
-    for i, after in enumerate(_transform(rule, batch.setup.implementation, mesh, scaled, guards)):
+    for i, after in enumerate(_transform(stage, scaled, guards)):
         row = {name: column[i] for name, column in columns.items()} if rule.concludes else {}
         after, new = rule.conclude(row, matrices[i], xs[i], after, kept[i])
         results.append(matrices[i].join(after.astype(xs[i].dtype)))

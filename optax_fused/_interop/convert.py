@@ -145,6 +145,10 @@ def convert(state: Any, tx: Any, params: Any, partial: bool) -> Any:
     for path in [path for path in old if path[-2:-1] == ("hyperparams",)]:
         if path[-1] == "seed" or is_true(old[path] == _NO_EFFECT.get(path[-1], np.nan)):
             del old[path]
+    # A rule of Optax's that has no leaves still has its constants, and a count.
+    constants = {name for rule in RULES.values() for name in rule.optax_constants}
+    for *where, _ in [path for path in old if constants & {*path[-1:]}]:
+        old = {path: x for path, x in old.items() if path[:-1] != tuple(where)}
     if old:
         raise ValueError(
             f"The state of tx has no place for {', '.join(map(paths.show, [*old][:8]))}. Give tx "

@@ -12,6 +12,7 @@ from optax_fused._interop.history import PIPELINE_FIELDS, History
 from optax_fused._interop.saved import Flat, Saved, is_true, names_only
 from optax_fused._interop.writing import Source, overlap
 from optax_fused._pipeline.program import AVERAGE, GRAD_SUM
+from optax_fused._state.state import rows_key
 
 
 def _mismatch(path: Path, what: str, found: Any, wanted: Any) -> NoReturn:
@@ -46,6 +47,15 @@ def _check_dropped(part: str, path: Path, source: Source, is_kept: bool, partial
         )
 
 
+def _check_rows(sources: Sequence[Saved], targets: Sequence[Saved]) -> None:
+    wanted = {name: np.shape(x) for target in targets for name, x in target.extras.items()}
+    for saved in sources:
+        for path, own_id in paths.ids(saved.leaves).items():
+            name = rows_key(own_id)
+            if name in saved.extras and (shape := np.shape(saved.extras[name])) != wanted.get(name):
+                _mismatch(path, "normalize_rows", shape, wanted.get(name, "nothing"))
+
+
 def match_leaves(
     sources: Sequence[Saved], targets: Sequence[Saved], partial: bool
 ) -> list[dict[Path, list[Source]]]:
@@ -70,6 +80,8 @@ def match_leaves(
                     part == fresh.rule_name or (part == AVERAGE and was_averaged)
                 ):
                     _mismatch(path, part, "no moments", fresh.shape)
+    if not partial:
+        _check_rows(sources, targets)
     kept = {path for target in targets for path in target.leaves}
     for (part, path), queue in queues.items():
         for source in queue:

@@ -150,6 +150,16 @@ def _read_version_1(where: Path, own: Flat, order: Collection[Path]) -> Saved:
     return Saved(where, count, leaves, counters, own["grad_norm",], {}, groups, records, values)
 
 
+def _read_optax(where: Path, own: Flat, rule: type[Rule]) -> Saved:
+    slots = {
+        (rule.optax_fields.get(field, field), *path): x
+        for (field, *path), x in own.items()
+        if is_trainable(x) and field not in rule.optax_constants
+    }
+    leaves = {path: History(fields, {}) for path, fields in _fields_by_leaf(slots).items()}
+    return Saved(where, own.get(("count",)), leaves)
+
+
 def _version(children: Mapping[Path, set[str]], where: Path) -> int | None:
     for field in "counters", "version":
         for key in children.get((*where, field), ()):
@@ -189,10 +199,11 @@ def split(
     for path in rest:
         for n, name in enumerate(path):
             children[path[:n]].add(name)
-    of_optax = {frozenset(rule.optax_state._fields): rule.optax_state for rule in rules}
+    of_optax = {frozenset(rule.optax_state._fields): rule for rule in rules}
 
     for where in sorted(children, key=paths.sort_key):
-        version, kind = _version(children, where), of_optax.get(frozenset(children[where]))
+        version, rule = _version(children, where), of_optax.get(frozenset(children[where]))
+        kind = rule and rule.optax_state
         is_optax = (
             kind and types.get(where, None if names_only(where) in strangers else kind) is kind
         )
@@ -218,8 +229,6 @@ def split(
                 f"The state is of format version {version}, and this release reads up to "
                 f"{VERSION}. Upgrade optax_fused."
             )
-        else:
-            count = own.pop(("count",), None)
-            fields = _fields_by_leaf({p: x for p, x in own.items() if is_trainable(x)})
-            found.append(Saved(where, count, {p: History(x, {}) for p, x in fields.items()}))
+        elif rule:
+            found.append(_read_optax(where, own, rule))
     return found, rest

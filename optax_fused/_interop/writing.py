@@ -140,10 +140,11 @@ def write_ours(
             )
         counters = _on_host(ours[0].counters)._replace(seed=counters.seed)
         small = small._replace(grad_norm=ours[0].grad_norm)
-        for name, x in _on_host(ours[0].extras).items():
-            is_same_tree = ours[0].leaves.keys() == {*map(paths.canonical, ids)}
+        is_same_tree = ours[0].leaves.keys() == {*map(paths.canonical, ids)}
+        extras = {name: x for one in reversed(ours) for name, x in one.extras.items()}
+        for name, x in _on_host(extras).items():
             if name in small.extras and (name != NORMS or is_same_tree):
-                small.extras[name] = x
+                small.extras[name] = overlap(x, small.extras[name])
     # A chain and its members are one optimizer.
     is_one = len(ours) == 1 and all(one is ours[0] or one.is_inside(ours[0]) for one in saved)
     records = _on_host(set_values.carry(setup, ours if is_one else saved, origins))
@@ -189,6 +190,7 @@ def write_optax(fresh: Saved, sources: Mapping[Path, Sequence[Source]], count: A
             factor = (1 - new ** jnp.maximum(count, 1)) / (1 - old**clock)
             is_same = (history.sat_out == 0) & (old == new)
             values[slot.name] = values[slot.name] * _on_host(jnp.where(is_same, 1, factor))
+        theirs = {ours: name for name, ours in rule.optax_fields.items()} if rule else {}
         for field, like in fresh.leaves[path].fields.items():
-            result[field, *path] = overlap(values[field], like)
+            result[theirs.get(field, field), *path] = overlap(values[field], like)
     return result

@@ -40,6 +40,8 @@ class Rule(abc.ABC):
     optax_state: ClassVar[Any] = None
     #: The slot that each of its fields holds, if they have other names than ours.
     optax_fields: ClassVar[Mapping[str, str]] = {}
+    #: Its fields that only repeat the constructor's arguments.
+    optax_constants: ClassVar[tuple[str, ...]] = ()
 
     @classmethod
     def flags(cls) -> dict[str, Any]:

@@ -71,6 +71,7 @@ class Muon(MatrixRule):
     optax_state = optax.contrib.MuonState
     # Under its own name, as a checkpoint would otherwise not tell it from Lion's.
     optax_fields: ClassVar = {"mu": "muon_mu"}
+    optax_constants = ("ns_coeffs",)
     shared_with_others = ("eps", "mu_dtype", "nesterov")
 
     @classmethod

@@ -133,7 +133,7 @@ def _take_run(x: Array, run: Sequence[Coefficients], products: Products) -> Arra
     q = with_identity(q, 1 / weight)
     for z, own_weight in factors:
         q = products.grow(q, z, own_weight)
-    return (x @ q if tall else q @ x) * (gain * weight)
+    return (x @ q if tall else q.mT @ x) * (gain * weight)
 
 
 def iterate(x: Array, steps: Sequence[Coefficients], products: Products) -> Array:

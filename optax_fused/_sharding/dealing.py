@@ -1,5 +1,6 @@
 """Deals whole matrices out over a mesh, so that each is worked on by one device."""
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,7 +11,10 @@ from jax import Array, lax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from optax_fused._common.indices import explicit_sharding
+from optax_fused._sharding.layout import Layout, axes_of
 from optax_fused._sharding.placement import parts
+
+_MOST_PADDING = 8
 
 
 def with_open_layout(function: Callable[..., Any], args: Any, like: Any) -> Any:
@@ -24,10 +28,15 @@ def with_open_layout(function: Callable[..., Any], args: Any, like: Any) -> Any:
         return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=specs)(*args)
 
 
-def _fewest(mesh: Any, axes: Sequence[str], count: int) -> tuple[str, ...]:
-    """Of the choices of `axes` that leave each device the fewest matrices, the smallest."""
+def _fewest(mesh: Any, axes: Sequence[str], count: int, is_whole: bool) -> tuple[str, ...]:
+    """Of the choices of `axes` that leave each device the fewest matrices, the smallest.
+
+    A stack is padded to the number of devices. If it `is_whole` on each, they gather that too.
+    """
     choices = (c for n in range(len(axes) + 1) for c in itertools.combinations(axes, n))
-    return min(choices, key=lambda c: (-(-count // parts(mesh, c)), parts(mesh, c)))
+    sizes = {choice: parts(mesh, choice) for choice in choices}
+    allowed = (c for c, size in sizes.items() if not is_whole or size <= _MOST_PADDING * count)
+    return min(allowed, key=lambda choice: (-(-count // sizes[choice]), sizes[choice]))
 
 
 def _padded(x: Array, multiple: int) -> Array:
@@ -39,7 +48,7 @@ def _over_manual_axes(function: Callable[..., Array], mesh: Any, stacks: Sequenc
     varying = {axis for x in stacks for axis in jax.typeof(x).mat.varying}
     # Without `check_vma`, and under `pmap`, nothing varies by its type, not even an index.
     same = [a for a in mesh.manual_axes if a in jax.typeof(lax.axis_index(a)).mat.varying - varying]
-    if not (axes := _fewest(mesh, same, count := len(stacks[0]))):
+    if not (axes := _fewest(mesh, same, count := len(stacks[0]), is_whole=True)):
         return function(*stacks)
     each = -(-count // parts(mesh, axes))
     own = (
@@ -49,29 +58,50 @@ def _over_manual_axes(function: Callable[..., Array], mesh: Any, stacks: Sequenc
     return lax.all_gather(function(*own), axes, tiled=True, to="invarying")[:count]  # type: ignore[no-any-return]
 
 
-def _over_open_axes(function: Callable[..., Array], mesh: Any, *stacks: Array) -> Array:
+def _over_open_axes(
+    function: Callable[..., Array], mesh: Any, is_whole: bool, *stacks: Array
+) -> Array:
     open_axes = [axis for axis in mesh.axis_names if axis not in mesh.manual_axes]
-    if parts(mesh, open_axes) == 1:
-        return function(*stacks)
-    axes = _fewest(mesh, open_axes, count := len(stacks[0]))
-    devices, free = parts(mesh, axes), PartitionSpec.UNCONSTRAINED
-    # Until it is dealt, the stack is split as its leaves are, or else the compiler would gather
-    # them. But one that is mostly padding must never be whole on a device.
-    spec = PartitionSpec(None, free, free) if 2 * count > devices else PartitionSpec(None, axes)
-
-    def undealt(x: Array) -> Array:
-        return lax.with_sharding_constraint(x, NamedSharding(mesh, spec))  # type: ignore[no-any-return]
-
-    first, *others = (_padded(x, devices) for x in stacks)
+    axes = _fewest(mesh, open_axes, count := len(stacks[0]), is_whole)
     dealt = PartitionSpec(axes or None)
     on_each = jax.shard_map(
         function, mesh=mesh, in_specs=dealt, out_specs=dealt, axis_names=set(open_axes)
     )
-    return undealt(on_each(undealt(first), *others))[:count]
+    return on_each(*(_padded(x, parts(mesh, axes)) for x in stacks))[:count]  # type: ignore[no-any-return]
 
 
-def deal(function: Callable[..., Array], mesh: Any, *stacks: Array) -> Array:
-    """`function(*stacks)`, which maps each matrix of the first stack on its own to its like."""
-    if not (current := jax.sharding.get_abstract_mesh()).empty:
-        mesh = current
-    return _over_manual_axes(lambda *own: _over_open_axes(function, mesh, *own), mesh, stacks)
+def deal(
+    function: Callable[[Array, Array], Array],
+    layout: Layout,
+    stack_axes: Sequence[int],
+    stacks: Sequence[Array],
+    scalars: Array,
+) -> list[Array]:
+    """Maps the matrices of equal stacks to their likes, by `function(matrices, their scalars)`.
+
+    Args:
+      function: What each device does.
+      layout: That of the leaves which the stacks are from.
+      stack_axes: The axes of such a leaf that count its matrices.
+      stacks: Arrays of three axes.
+      scalars: One for each matrix, stack after stack.
+    """
+    current, inner = jax.sharding.get_abstract_mesh(), layout.inner
+    mesh = layout.mesh if current.empty else current
+    is_open = parts(mesh, layout.open_axes) > 1
+    if is_open:
+        is_whole = inner is not None and not axes_of(inner)
+        function = functools.partial(_over_open_axes, function, mesh, is_whole)
+
+    def undealt(x: Array) -> Array:
+        """Split as the leaves are. Left to itself, the compiler would gather them, or deal them."""
+        free = PartitionSpec.UNCONSTRAINED
+        is_split = inner is not None and any(inner[axis] for axis in stack_axes)
+        spec = PartitionSpec(free if is_split else None, None, free, free)
+        return lax.with_sharding_constraint(x, NamedSharding(mesh, spec)) if is_open else x
+
+    # Interleaved, so that what is split along the stacks stays where it is.
+    joined = undealt(jnp.stack(stacks, 1))
+    flat = joined.reshape(-1, *joined.shape[2:]), scalars.reshape(len(stacks), -1).T.reshape(-1)
+    result = _over_manual_axes(function, mesh, flat)
+    return list(jnp.unstack(undealt(result.reshape(joined.shape)), axis=1))
