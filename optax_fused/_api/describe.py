@@ -68,6 +68,7 @@ def describe(tx: optax.GradientTransformation, params: Any) -> None:
     sizes: dict[paths.Path, int] = {}
     moved = 0
     for note in notes:
+        tree = routing.Tree.of(math.prod(x.shape) for x in note.trained.values())
         plans = [
             LeafPlan(
                 path,
@@ -79,6 +80,7 @@ def describe(tx: optax.GradientTransformation, params: Any) -> None:
                 x.dtype,
                 widened(x.dtype),
                 x.layout,
+                tree,
                 matrices=x.matrices,
             )
             for path, x in note.leaves.items()

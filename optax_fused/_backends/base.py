@@ -5,12 +5,14 @@ All the tasks of one call have the same totals.
 """
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from optax_fused._common.indices import take
 from optax_fused._formats.base import Arrays
 from optax_fused._pipeline.program import Program
 
@@ -62,3 +64,14 @@ class Table:
     def only(self, number: Array | int) -> "Table":
         """The table of one leaf."""
         return jax.tree.map(lambda matrix: lax.dynamic_index_in_dim(matrix, number), self)
+
+
+def in_order(pieces: Sequence[tuple[Sequence[int], Results]]) -> Results:
+    """Joins the results for some leaves each, which come with those leaves' numbers."""
+    order = [number for numbers, _ in pieces for number in numbers]
+    inverse = sorted(range(len(order)), key=order.__getitem__)
+    written = [leaf for _, (own, _) in pieces for leaf in own]
+    totals = [own for _, (_, own) in pieces]
+    return [written[i] for i in inverse], {
+        name: take(jnp.concatenate([own[name] for own in totals]), inverse) for name in totals[0]
+    }

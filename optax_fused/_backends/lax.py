@@ -3,7 +3,7 @@
 import collections
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -14,6 +14,7 @@ from jax import Array, lax
 from optax_fused._backends.base import ORIGIN, Leaf, Results, Table, Task
 from optax_fused._common.checks import with_standard_promotion
 from optax_fused._common.indices import block_index, explicit_sharding, wrap
+from optax_fused._formats.base import Arrays
 from optax_fused._pipeline.program import GRAD, UPDATE, Program, apply, reduce
 
 #: Up to this many small leaves of one type share a fusion on a GPU, and so a launch.
@@ -37,6 +38,32 @@ def _gather_row(table: Table, number: Array, like: Array) -> dict[str, Array]:
     }
 
 
+def sealed(compute: Callable[[], Any], after: Array) -> Any:
+    """`compute()`, once `after` is there, in a branch that XLA fuses with nothing outside it.
+
+    On a CPU, it drops optimization barriers before it fuses.
+    """
+
+    def never() -> Any:
+        return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), jax.eval_shape(compute))
+
+    # No number is both, but the compiler cannot tell.
+    sample = after[(0,) * after.ndim].real.astype(jnp.float32)
+    return lax.cond((sample > 1) & (-sample > 0), never, compute)
+
+
+def on_arrays(
+    program: Program, row: Arrays, index: Array | None, arrays: Arrays, smooth: bool = False
+) -> tuple[Leaf, Leaf]:
+    """`apply`, with the scalars and the update in the program's dtypes."""
+    real = jnp.finfo(program.dtype).dtype
+    row = {name: x if x.dtype == jnp.uint32 else x.astype(real) for name, x in row.items()}
+    written, terms = apply(program.for_xla(), row, index, arrays, smooth=smooth)
+    if UPDATE in written:
+        written[UPDATE] = written[UPDATE].astype(program.update_dtype)
+    return written, terms
+
+
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _run_leaf(
     program: Program, smooth: bool, table: Table, number: Array, strides: list[Array], leaf: Leaf
@@ -47,14 +74,10 @@ def _run_leaf(
         row = lax.platform_dependent(
             table, number, leaf[GRAD], cuda=_gather_row, default=_broadcast_row
         )
-    real = jnp.finfo(program.dtype).dtype
-    row = {name: x if x.dtype == jnp.uint32 else x.astype(real) for name, x in row.items()}
     index = None
     if program.streams and not smooth:
         index = block_index(leaf[GRAD], strides, 0) + row.get(ORIGIN, wrap(0))
-    written, terms = apply(program.for_xla(), row, index, leaf, smooth=smooth)
-    if UPDATE in written:
-        written[UPDATE] = written[UPDATE].astype(program.update_dtype)
+    written, terms = on_arrays(program, row, index, leaf, smooth)
     return written, {name: reduce(name, x) for name, x in terms.items()}
 
 

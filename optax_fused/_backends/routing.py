@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import jax
@@ -22,10 +23,22 @@ HAS_GPU_KERNEL = jax.__version_info__ >= (0, 11, 2)
 _KERNEL_DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
 #: From this size on, a launch's fixed cost is a small part of a leaf's time.
 _LARGE = 3 * 2**20
-_SMALL = 2**20
+_SMALL, _TINY, _PACKED = 2**20, 2**17, 2**14
+_CROWD = 32
 #: The product kernel wins if, with its padding, it computes at most this share of a product.
 _PRODUCT_SHARE = 1.2
 _OLD_JAX = f"the GPU kernel needs jax 0.11.2 or newer, and this is {jax.__version__}"
+
+
+class Tree(NamedTuple):
+    """What the choice for one leaf needs to know of the others."""
+
+    #: Whether it has so many small leaves that their launches and their compilation matter.
+    is_crowded: bool
+
+    @classmethod
+    def of(cls, sizes: Iterable[int]) -> "Tree":
+        return cls(sum(size <= _TINY for size in sizes) >= _CROWD)
 
 
 class Device(NamedTuple):
@@ -68,6 +81,7 @@ def reason_for_lax(
     grad_dtype: np.dtype,
     program: Program,
     layout: Layout,
+    tree: Tree,
     *,
     input_is_fused: bool = False,
     in_branch: bool = False,
@@ -81,6 +95,7 @@ def reason_for_lax(
       grad_dtype: The dtype of its gradient.
       program: The pass over it.
       layout: How it is sharded.
+      tree: The other leaves.
       input_is_fused: Whether XLA makes one of its inputs just before the pass.
       in_branch: Whether the pass runs under a `lax.cond`.
     """
@@ -114,12 +129,31 @@ def reason_for_lax(
         return "large float32 gradient: XLA is as fast, and fuses what produces it"
     if size < _LARGE and size % LANES:
         return f"small, and no multiple of {LANES}: padding would cost launches"
+    if size <= _PACKED and not tree.is_crowded and not program.streams:
+        return "one of a few small leaves, which share XLA's launches"
     # Behind `update`, a kernel writes updates for `apply_updates` to read again, where
-    # lax fuses with it. That is worth it only to spare XLA a long program on a small leaf.
-    spares_xla = xla_is_slow or (program.streams and size <= _SMALL)
+    # lax fuses with it. That is worth it only to spare XLA a long program on a small leaf,
+    # or any program on a crowd of them.
+    spares_xla = xla_is_slow or size <= (_SMALL if program.streams else _TINY * tree.is_crowded)
     if program.update_dtype is not None and not spares_xla:
         return "XLA fuses it with apply_updates"
     return ""
+
+
+def arrangement(
+    implementation: str, size: int, layout: Layout, program: Program, tree: Tree
+) -> str:
+    """How lax takes a leaf: `"apart"`, `"packed"` with other small ones, or `"in turn"`."""
+    if implementation == "lax" or not size or not layout.is_on_one_device:
+        return "apart"
+    platform, has_temporaries = local_device().platform, bool(program.streams or program.totals)
+    if platform == "gpu":
+        return "packed" if size <= _PACKED and not program.writes else "apart"
+    if platform != "cpu":
+        return "apart"
+    if size <= _PACKED and tree.is_crowded:
+        return "packed"
+    return "in turn" if has_temporaries and size > _PACKED else "apart"
 
 
 def reason_for_lax_products(implementation: str, side: int, dtype: np.dtype) -> str:
@@ -142,9 +176,8 @@ def reason_for_lax_products(implementation: str, side: int, dtype: np.dtype) -> 
 def fuses_stack(implementation: str, size: int, layout: Layout, dtype: np.dtype) -> bool:
     """Whether the GPU kernel writes matrices of `size` elements into their stack, and reads it."""
     has_kernel = not _untuned() if implementation == "auto" else implementation == "pallas"
-    is_whole = layout.mesh.empty or layout.mesh.size == 1
     fits = size % LANES == 0 and size < 2**31 and dtype in _KERNEL_DTYPES
-    return has_kernel and is_whole and not layout.mesh.manual_axes and fits
+    return has_kernel and layout.is_on_one_device and fits
 
 
 def processors_for_products(interpret: bool) -> int:

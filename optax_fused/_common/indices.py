@@ -1,7 +1,7 @@
 """Positions: of elements in a leaf, and of leaves in a vector."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -56,3 +56,16 @@ def put(vector: Any, positions: Sequence[int], values: Array) -> Array:
     if (order < len(positions)).all():
         return take(values, order.tolist())
     return take(jnp.concatenate([values, vector]), order.tolist())
+
+
+def runs_within(sizes: Mapping[int, int], most: int) -> Iterator[list[int]]:
+    """Runs of the keys whose sizes add up to at most `most`, or else single ones."""
+    part: list[int] = []
+    taken = 0
+    for number, size in sizes.items():
+        if part and taken + size > most:
+            yield part
+            part, taken = [], 0
+        part.append(number)
+        taken += size
+    yield part

@@ -1,7 +1,6 @@
 """Hands leaves to their backends: a kernel on each shard, or lax on the whole."""
 
 import collections
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -9,15 +8,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optax_fused._backends import kernels
+from optax_fused._backends import in_turn, kernels, packs
 from optax_fused._backends import lax as reference
-from optax_fused._backends.base import ORIGIN, Leaf, Results, Table, Task
-from optax_fused._common.indices import put, take
+from optax_fused._backends.base import ORIGIN, Leaf, Results, Table, Task, in_order
+from optax_fused._common.indices import put
 from optax_fused._formats.base import Arrays
 from optax_fused._pipeline.program import GRAD, PARAM, UPDATE, Program
 from optax_fused._sharding import host, shards
 from optax_fused._sharding.layout import Layout, axes_of
 from optax_fused._sharding.placement import reshard_as, reshard_like
+
+_ARRANGEMENTS: dict[str, Callable[..., Results]] = {
+    "apart": reference.run,
+    "packed": packs.run,
+    "in turn": in_turn.run,
+}
 
 
 class Work(NamedTuple):
@@ -27,14 +32,16 @@ class Work(NamedTuple):
     layout: Layout
     #: The `implementation` that picks its kernel, or `None` for lax.
     kernel: str | None = None
+    #: For lax: one of `_ARRANGEMENTS`.
+    arrangement: str = "apart"
 
 
 def _buckets(works: Sequence[Work]) -> list[list[int]]:
     """Leaves that one call can take: one backend, and split over the same mesh axes."""
     buckets = collections.defaultdict(list)
-    for i, (_, layout, kernel) in enumerate(works):
+    for i, (_, layout, kernel, arrangement) in enumerate(works):
         split = (layout.mesh, axes_of(layout.inner or ())) if kernel else None
-        buckets[split, axes_of(layout.outer)].append(i)
+        buckets[split, arrangement, axes_of(layout.outer)].append(i)
     return list(buckets.values())
 
 
@@ -63,10 +70,13 @@ def _run_bucket(works: Mapping[int, Work], columns: Arrays, leaves: list[Leaf]) 
     """`works` are by row. All buckets share the columns, so XLA builds their table once."""
     tasks = tuple(Task(work.program, work.layout.strides, row) for row, work in works.items())
     layouts = [work.layout for work in works.values()]
-    _, layout, kernel = next(iter(works.values()))
+    _, layout, kernel, arrangement = next(iter(works.values()))
 
-    def by_lax(columns: Arrays, leaves: list[Leaf], smooth: bool = False) -> Results:
-        return reference.run(tasks, Table.stack(columns), leaves, smooth=smooth)
+    def by_lax(columns: Arrays, leaves: list[Leaf]) -> Results:
+        return _ARRANGEMENTS[arrangement](tasks, Table.stack(columns), leaves)
+
+    def smooth(columns: Arrays, leaves: list[Leaf]) -> Results:
+        return reference.run(tasks, Table.stack(columns), leaves, smooth=True)
 
     def on_shard(columns: Arrays, leaves: list[Leaf]) -> Results:
         assert kernel is not None
@@ -84,7 +94,7 @@ def _run_bucket(works: Mapping[int, Work], columns: Arrays, leaves: list[Leaf]) 
     ]
     written, totals = with_tangents(
         by_kernel if kernel else by_lax,
-        functools.partial(by_lax, smooth=True),
+        smooth,
         _moved(columns, works, leaves, "outer"),
         moved,
     )
@@ -93,17 +103,6 @@ def _run_bucket(works: Mapping[int, Work], columns: Arrays, leaves: list[Leaf]) 
         {name: reshard_like(x, model[name]) for name, x in own.items()}
         for own, model in zip(written, models, strict=True)
     ], shards.join_totals(totals, axes_of(layout.outer))
-
-
-def in_order(parts: Sequence[tuple[Sequence[int], Results]]) -> Results:
-    """Joins the results for some leaves each, which come with those leaves' numbers."""
-    order = [number for numbers, _ in parts for number in numbers]
-    inverse = sorted(range(len(order)), key=order.__getitem__)
-    written = [leaf for _, (own, _) in parts for leaf in own]
-    totals = [own for _, (_, own) in parts]
-    return [written[i] for i in inverse], {
-        name: take(jnp.concatenate([own[name] for own in totals]), inverse) for name in totals[0]
-    }
 
 
 def run(works: Sequence[Work], columns: Arrays, leaves: Sequence[Leaf]) -> Results:

@@ -1,5 +1,6 @@
 """The passes over the leaves that make up a step: each one's program, and its backend."""
 
+import math
 from collections.abc import Sequence
 
 import jax.numpy as jnp
@@ -66,6 +67,7 @@ def reason_for_lax(setup: Setup, leaf: LeafPlan, program: Program) -> str:
         leaf.grad_dtype,
         program,
         leaf.layout,
+        leaf.tree,
         input_is_fused=isinstance(program, Step)
         and bool(setup.member_dtype is not None or leaf.matrices),
         in_branch=setup.sum_dtype is not None,
@@ -74,5 +76,8 @@ def reason_for_lax(setup: Setup, leaf: LeafPlan, program: Program) -> str:
 
 def work(setup: Setup, leaf: LeafPlan, program: Program) -> Work:
     # A float32 leaf beside a float64 one is measured in float64, which only lax can do.
-    by_lax = program.dtype != leaf.dtype or reason_for_lax(setup, leaf, program)
-    return Work(program, leaf.layout, None if by_lax else setup.implementation)
+    if program.dtype == leaf.dtype and not reason_for_lax(setup, leaf, program):
+        return Work(program, leaf.layout, setup.implementation)
+    size = math.prod(leaf.shape)
+    way = routing.arrangement(setup.implementation, size, leaf.layout, program, leaf.tree)
+    return Work(program, leaf.layout, arrangement="apart" if leaf.offloaded else way)

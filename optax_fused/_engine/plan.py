@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from optax_fused._backends.base import Leaf
+from optax_fused._backends.routing import Tree
 from optax_fused._common import paths
 from optax_fused._common.checks import FLOAT32, is_narrow, is_traced, is_trainable
 from optax_fused._common.paths import Path
@@ -44,6 +45,7 @@ class LeafPlan:
     #: The dtype of the arithmetic.
     dtype: np.dtype
     layout: Layout
+    tree: Tree
     #: False where zeros stand in for a gradient of `None`.
     has_gradient: bool = True
     offloaded: bool = False
@@ -231,6 +233,7 @@ def make(options: Options, grads: Any, state: FusedState, params: Any) -> tuple[
             "allow only with the parameters. Call update(grads, state, params)."
         )
 
+    tree = Tree.of(np.size(grad_at[path]) for path in everyone.keys() - absent)
     plans, leaves, matrices = [], [], options.matrices_of(model, groups)
     for number, (path, own_id) in enumerate(everyone.items()):
         has_gradient, fields = path not in absent, held.get(path, {})
@@ -253,6 +256,7 @@ def make(options: Options, grads: Any, state: FusedState, params: Any) -> tuple[
                 jnp.result_type(leaf[PARAM]) if PARAM in leaf else None,
                 dtype,
                 layouts.find(anchor, hints[path], state.count),
+                tree,
                 has_gradient,
                 is_offloaded(setup, hints[path]),
                 matrices.get(path) if np.size(leaf[GRAD]) else None,

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from optax_fused._backends import products
-from optax_fused._backends.base import Leaf, Results
+from optax_fused._backends.base import Leaf, Results, in_order
 from optax_fused._common.indices import take
 from optax_fused._engine import dispatch, matrix_batch
 from optax_fused._engine.dispatch import Work
@@ -83,4 +83,4 @@ def run(
     if rest := sorted(set(range(len(works))) - set(itertools.chain(*batches))):
         others = [works[i] for i in rest], _columns_at(columns, rest), [leaves[i] for i in rest]
         parts.append((rest, dispatch.run(*others)))
-    return dispatch.in_order(parts), rows
+    return in_order(parts), rows

@@ -1,12 +1,13 @@
 """Arrays in pinned host memory, and streaming them through the device."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 from jax import Array, lax
 
 from optax_fused._common.checks import is_traced
+from optax_fused._common.indices import runs_within
 
 KIND = "pinned_host"
 #: A part is one leaf, or small ones of up to this many bytes. XLA keeps two copies in
@@ -50,19 +51,6 @@ def store_like(tree: Any, model: Any) -> Any:
     return jax.tree.map(lambda x, old: store(x) if holds(old) else x, tree, model)
 
 
-def _parts(sizes: Sequence[int]) -> Iterator[list[int]]:
-    """By size, so that the part that comes in takes as long as the one that goes out."""
-    part: list[int] = []
-    taken = 0
-    for number, size in sorted(enumerate(sizes), key=lambda pair: -pair[1]):
-        if part and taken + size > _PART_BYTES:
-            yield part
-            part, taken = [], 0
-        part.append(number)
-        taken += size
-    yield part
-
-
 def stream(
     run: Callable[[list[int], list[dict[str, Array]]], tuple[list[dict[str, Array]], Any]],
     leaves: Sequence[dict[str, Array]],
@@ -75,7 +63,10 @@ def stream(
     """
     away = [{name: x for name, x in leaf.items() if holds(x)} for leaf in leaves]
     sizes = [sum(x.size * x.dtype.itemsize for x in own.values()) for own in away]
-    parts = list(_parts(sizes))
+    # By size, so that the part that comes in takes as long as the one that goes out.
+    parts = list(
+        runs_within(dict(sorted(enumerate(sizes), key=lambda pair: -pair[1])), _PART_BYTES)
+    )
     written: dict[int, dict[str, Array]] = {}
     others: list[Any] = []
 

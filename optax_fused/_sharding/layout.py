@@ -38,6 +38,11 @@ class Layout:
         """The mesh axes that a kernel still needs a `shard_map` over."""
         return frozenset(self.mesh.axis_names) - frozenset(self.mesh.manual_axes)
 
+    @property
+    def is_on_one_device(self) -> bool:
+        """As far as tracing shows, and outside any `shard_map`."""
+        return bool(self.mesh.empty or (self.mesh.size == 1 and not self.mesh.manual_axes))
+
     def shard_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         if self.inner is None:
             return shape
