@@ -3,6 +3,7 @@ theme: readthedocs
 nav:
   - index.md
   - optimizers.md
+  - muon.md
   - switching.md
   - formats.md
   - hyperparameters.md

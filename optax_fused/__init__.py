@@ -13,7 +13,7 @@ from optax_fused._state.state import FusedState
 #: Every optimizer has the same class of state.
 AdamState = FusedState
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "AdamState",

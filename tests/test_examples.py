@@ -51,6 +51,13 @@ def test_language_model_trains_and_survives_a_kill(tmp_path):
     assert final_checkpoint("killed") == final_checkpoint("whole")
 
 
+def test_language_model_with_muon(tmp_path):
+    options = ["--steps", 60, "--batch", 8, "--out", tmp_path, "--optimizer", "muon", "optax-muon"]
+    output = python("-m", "examples.language_model", *TINY, *options, JAX_PLATFORMS="cpu")
+    (first, ours), (_, theirs) = losses(output)
+    assert ours < first / 1.3 and ours == pytest.approx(theirs, abs=0.03)
+
+
 @pytest.mark.download
 @pytest.mark.parametrize("options, megabytes", [([], 820), (["--lora", 4, "--rate", 1e-3], 3)])
 def test_finetune_gpt2(options, megabytes, tmp_path):
@@ -80,12 +87,14 @@ def test_fsdp(options):
         ("speed", ["--trees", "mlp", "--peers"], "x optax"),
         ("train_step", ["--small", "--cases", "packed16/bf16/step:Optimizer"], "GiB"),
         ("quality", ["--small", "--variants", "packed16+stochastic+sum+average"], "loss"),
+        ("race", ["--small", "--steps", 20], "loss"),
+        ("small_models", ["--steps", 2], "wall us a step"),
     ],
 )
 def test_benchmarks(name, options, column, tmp_path):
     python("-m", f"examples.benchmarks.{name}", *options, "--json", tmp_path / "results.json")
     results = json.loads((tmp_path / "results.json").read_text())
-    rows = results["rows"] if name == "speed" else results
+    rows = results["rows"] if isinstance(results, dict) else results
     assert rows and all(row[column] > 0 for row in rows)
 
 
@@ -94,5 +103,8 @@ def test_charts(tmp_path):
     speed, quality = tmp_path / "speed.json", tmp_path / "quality.json"
     speed.write_text(json.dumps({"machine": "cpu", "rows": [row]}))
     quality.write_text(json.dumps([{"rule": "lion", "variant": "float8", "loss - float32": 0.1}]))
-    python("-m", "examples.benchmarks.charts", speed, quality, "--out", tmp_path)
-    assert {file.name for file in tmp_path.glob("*.png")} == {"speed.png", "quality.png"}
+    row = {"optimizer": "muon", "rate": 0.1, "loss": 1.0, "losses": [2, 1], "seconds": [1, 2]}
+    (race := tmp_path / "race.json").write_text(json.dumps({"machine": "cpu", "rows": [row]}))
+    options = ["--speed", speed, "--quality", quality, "--race", race, "--out", tmp_path]
+    python("-m", "examples.benchmarks.charts", *options)
+    assert {file.stem for file in tmp_path.glob("*.png")} == {"speed", "quality", "race"}

@@ -156,6 +156,18 @@ def test_infinite_parameters_stay_and_the_largest_stay_finite(interface, dtype, 
     assert_same_bits(result, params)
 
 
+@pytest.mark.parametrize("name, mask", [("sgd", None), ("adamw", False), ("adamw", "traced")])
+def test_an_infinite_float32_parameter_stays_where_optax_does_not_decay_it(name, mask):
+    params = jnp.tile(jnp.array([np.inf, -np.inf]), 2048)
+
+    @jax.jit
+    def one_step(flag):
+        tx = getattr(of, name)(0.01, mask=flag if mask == "traced" else mask)
+        return of.step(tx, jnp.ones_like(params), tx.init(params), params)[0]
+
+    assert_same_bits(one_step(False), params)
+
+
 def test_float16_by_its_bits_is_float16():
     bits = np.arange(2**16, dtype=np.uint16)
     values = bits.view(np.float16).astype(np.float32)

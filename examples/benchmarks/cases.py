@@ -74,7 +74,7 @@ RULES = [
     "lion-optax/bf16/update+clip",
     "lion-float8/bf16/step+clip",
 ]
-MUON = ["muon-optax/f32/update", "muon-optax/bf16/update", "muon-bfloat16/bf16/step"]
+MUON = ["muon-optax/f32/update", "muon-bfloat16/bf16/step"]
 MUON_IN_FLOAT32 = ["muon-optax/f32/update", "muon-float32/f32/step", "muon-float32/f32/update"]
 LOOP = [
     "optax/f32/update+clip+accumulate",
@@ -91,19 +91,25 @@ LOOP = [
         for stats in ("", "+stats")
     ),
 ]
-#: The cases of each tree, where they are not `BASIC`.
+#: The cases of each tree.
 SUITE = {
     "llama1b": BASIC + FORMATS + GUARDED + RULES + LOOP,
     "gpt2": BASIC + GUARDED,
+    "lora": [*BASIC, "lion-optax/f32/update", "lion-float32/f32/step"],
+    **dict.fromkeys(("tiny", "resnet50", "vit", "stacked", "experts", "mlp"), BASIC),
+}
+#: Muon's cases, for `speed --muon`.
+MUON_SUITE = {
     "llama1b-hidden": [
         *MUON,
+        "muon-optax/bf16/update",
         "muon-float32/f32/step",
         "muon-bfloat16/bf16/update",
         "muon-bfloat16/bf16/step+lax",
         "muon-float8/bf16/step",
     ],
-    "gpt2-hidden": [*MUON, "muon-float32/f32/step"],
-    "lora": [*BASIC, "lion-optax/f32/update", "lion-float32/f32/step"],
+    "gpt2-hidden": [*MUON, "muon-optax/bf16/update"],
+    **dict.fromkeys(("stacked", "experts", "vit", "odd", "lora"), MUON_IN_FLOAT32),
 }
 
 

@@ -1,4 +1,4 @@
-"""Draws the manual's charts from the `--json` results of `speed` and `quality`."""
+"""Draws the manual's charts from the `--json` results of `speed`, `quality` and `race`."""
 
 import argparse
 import json
@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from matplotlib.figure import Figure
+
+from examples.benchmarks.quality import VARIANTS
 
 #: The cases of the speed chart, with their moments and parameters.
 BARS = {
@@ -34,8 +36,9 @@ def speed_chart(results: dict[str, Any]) -> Figure:
 
 
 def quality_chart(rows: list[dict[str, Any]]) -> Figure:
-    shown = {f"{row['rule']}: {row['variant']}": row["loss - float32"] for row in rows}
-    shown = {label: x for label, x in shown.items() if not label.endswith(": float32")}
+    baselines = {(rule, variants[0]) for rule, variants in VARIANTS.items()}
+    others = (row for row in rows if (row["rule"], row["variant"]) not in baselines)
+    shown = {f"{row['rule']}: {row['variant']}": row["loss - float32"] for row in others}
     figure = Figure(figsize=(8, 3.2), layout="constrained")
     axes = figure.subplots()
     axes.bar_label(axes.barh([*shown], [*shown.values()]), fmt="%+.4f", padding=3)
@@ -46,15 +49,32 @@ def quality_chart(rows: list[dict[str, Any]]) -> Figure:
     return figure
 
 
+def race_chart(results: dict[str, Any]) -> Figure:
+    """Each optimizer at the rate that ends lowest."""
+    ranked = sorted(results["rows"], key=lambda row: -row["loss"])
+    figure = Figure(figsize=(8, 4), layout="constrained")
+    axes = figure.subplots()
+    for name, row in sorted({row["optimizer"]: row for row in ranked}.items()):
+        axes.plot(row["seconds"], row["losses"], ".-", label=f"{name}, rate {row['rate']:g}")
+    axes.set(xlabel=f"wall time on one {results['machine']} (s)", ylabel="training loss")
+    axes.legend()
+    return figure
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("speed", type=Path)
-    parser.add_argument("quality", type=Path, nargs="+", help="one for each rule")
+    parser.add_argument("--speed", type=Path)
+    parser.add_argument("--quality", type=Path, nargs="+", help="one for each rule")
+    parser.add_argument("--race", type=Path)
     parser.add_argument("--out", type=Path, default=Path("docs"))
     args = parser.parse_args()
-    speed_chart(json.loads(args.speed.read_text())).savefig(args.out / "speed.png")
-    rows = [row for file in args.quality for row in json.loads(file.read_text())]
-    quality_chart(rows).savefig(args.out / "quality.png")
+    if args.speed:
+        speed_chart(json.loads(args.speed.read_text())).savefig(args.out / "speed.png")
+    if args.quality:
+        rows = [row for file in args.quality for row in json.loads(file.read_text())]
+        quality_chart(rows).savefig(args.out / "quality.png")
+    if args.race:
+        race_chart(json.loads(args.race.read_text())).savefig(args.out / "race.png")
 
 
 if __name__ == "__main__":

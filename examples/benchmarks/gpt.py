@@ -32,6 +32,17 @@ def init(key: jax.Array, vocabulary: int, width: int, layers: int, context: int)
     )
 
 
+def matrices(params: Any) -> Any:
+    return jax.tree.map(lambda p: p.ndim > 1, params)
+
+
+def hidden_matrices(params: Any) -> Any:
+    """Muon's dimension numbers: the layers' matrices, and not the embeddings or the head."""
+    numbers = optax.contrib.MuonDimensionNumbers()
+    layers = jax.tree.map(lambda p: numbers if p.ndim == 2 else None, params["layers"])
+    return dict.fromkeys(params) | {"layers": layers}
+
+
 def _normalize(x: jax.Array, gain: jax.Array) -> jax.Array:
     wide = x.astype(jnp.float32)
     return (wide * jax.lax.rsqrt(jnp.mean(wide**2, -1, keepdims=True) + 1e-6)).astype(

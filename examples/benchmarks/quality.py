@@ -18,10 +18,17 @@ import optax
 import optax_fused as of
 from examples.benchmarks import corpus, gpt, timing
 
+MUON: dict[str, Any] = {
+    "muon_weight_dimension_numbers": gpt.hidden_matrices,
+    "consistent_rms": 0.2,
+    "weight_decay": 0.1,
+    "adam_b2": 0.95,
+}
 #: Each rule's constructor and peak rate.
 RULES = {
-    "adamw": (functools.partial(of.adamw, b2=0.95, weight_decay=0.1), 8e-4),
-    "lion": (functools.partial(of.lion, weight_decay=0.5), 1.6e-4),
+    "adamw": (functools.partial(of.adamw, b2=0.95, weight_decay=0.1, mask=gpt.matrices), 8e-4),
+    "lion": (functools.partial(of.lion, weight_decay=0.5, mask=gpt.matrices), 1.6e-4),
+    "muon": (functools.partial(of.muon, **MUON), 1.5e-3),
 }
 #: A variant is a moment format, and then any of these. The first three are for bfloat16
 #: parameters, which are otherwise float32.
@@ -29,10 +36,16 @@ EXTRAS: dict[str, dict[str, Any]] = {
     **{mode: {"param_rounding": mode} for mode in ("stochastic", "compensated", "nearest")},
     "sum": {"accumulate": 4, "accumulate_dtype": jnp.bfloat16},
     "average": {"ema_dtype": jnp.bfloat16},
+    "exact": {"ns_dtype": jnp.float32},
 }
+#: The first of each rule is the one that the others are compared with.
 VARIANTS = {
-    "adamw": ["float8", "packed16", "packed16+stochastic", "bfloat16", "float32+sum+average"],
-    "lion": ["float8", "bfloat16"],
+    "adamw": [
+        *("float32", "float8", "packed16", "packed16+stochastic", "bfloat16"),
+        *("float32+sum+average", "float32+nearest"),
+    ],
+    "lion": ["float32", "float8", "bfloat16"],
+    "muon": ["float32+exact", "float32", "bfloat16", "float8"],
 }
 
 
@@ -47,6 +60,14 @@ class Size(NamedTuple):
     validation_batches: int = 60
     files: int | None = None
 
+    def draw(self, tokens: jax.Array, key: jax.Array) -> jax.Array:
+        """A batch."""
+        starts = jax.random.randint(key, (self.batch, 1), 0, len(tokens) - self.context - 1)
+        return tokens[starts + jnp.arange(self.context + 1)]
+
+
+SMALL = Size(512, 64, 1, 16, 4, 15, 10, 2, 20)
+
 
 def options(variant: str) -> dict[str, Any]:
     moments, *extras = variant.split("+")
@@ -58,7 +79,6 @@ def optimizer(rule: str, variant: str, size: Size) -> optax.GradientTransformati
     phases = warmup, size.shared_steps - warmup, size.paired_steps
     return make(
         of.schedules.warmup_stable_decay(peak / 50, peak, *phases, peak / 50),
-        mask=lambda params: jax.tree.map(lambda p: p.ndim > 1, params),
         clip_norm=1.0,
         ema=0.99,
         **options(variant),
@@ -75,20 +95,20 @@ def lower(rule: str, variant: str, size: Size, tokens: jax.Array, params: Any) -
     tx, split = optimizer(rule, variant, size), int(0.97 * len(tokens))
     calls = options(variant).get("accumulate", 1)
 
-    def batch(tokens: jax.Array, key: jax.Array) -> jax.Array:
-        starts = jax.random.randint(key, (size.batch, 1), 0, len(tokens) - size.context - 1)
-        return tokens[starts + jnp.arange(size.context + 1)]
-
     def train(tokens: jax.Array, params: Any, state: Any, order: int, steps: int) -> Any:
         def call(number: jax.Array, carry: Any) -> Any:
             params, state = carry
-            rows = batch(tokens[:split], jax.random.fold_in(jax.random.key(order), number // calls))
+            rows = size.draw(
+                tokens[:split], jax.random.fold_in(jax.random.key(order), number // calls)
+            )
             part = rows.reshape(calls, -1, size.context + 1)[number % calls]
             return of.step(tx, jax.grad(gpt.loss)(params, part), state, params)
 
         def validate(params: Any) -> jax.Array:
             keys = jax.random.split(jax.random.key(0), size.validation_batches)
-            return jax.lax.map(lambda k: gpt.loss(params, batch(tokens[split:], k)), keys).mean()
+            return jax.lax.map(
+                lambda k: gpt.loss(params, size.draw(tokens[split:], k)), keys
+            ).mean()
 
         params, state = jax.lax.fori_loop(0, steps * calls, call, (params, state))
         both = jax.tree.map(lambda *pair: jnp.stack(pair), params, of.get_ema(state))
@@ -106,21 +126,22 @@ def main() -> None:
     parser.add_argument("--json", type=Path, help="where to write the results")
     args = parser.parse_args()
 
-    size = Size(512, 64, 1, 16, 4, 15, 10, 2, 20) if args.small else Size()
-    variants = ["float32", *(args.variants or VARIANTS[args.rule])]
+    size = SMALL if args.small else Size()
+    baseline, *others = VARIANTS[args.rule]
+    variants = [baseline, *(args.variants or others)]
     tokens = jnp.asarray(corpus.load(size.vocabulary, size.files))
     first = gpt.init(jax.random.key(0), *size[:4])
     print(f"{len(tokens):,} tokens, {optax.tree.size(first):,} parameters", flush=True)
 
     # The first compilation tunes the matrix products, and the others reuse its choices.
-    exact = lower(args.rule, "float32", size, tokens, first).compile()
+    exact = lower(args.rule, baseline, size, tokens, first).compile()
     rows: list[dict[str, Any]] = []
     with ThreadPoolExecutor() as pool:
         later = [
             pool.submit(lambda v: lower(args.rule, v, size, tokens, first).compile(), variant)
             for variant in variants[1:]
         ]
-        state = optimizer(args.rule, "float32", size).init(first)
+        state = optimizer(args.rule, baseline, size).init(first)
         _, shared, state = exact(tokens, first, state, 0, size.shared_steps)
         for variant, compiling in zip(variants, [None, *later], strict=True):
             params = cast(variant, shared)

@@ -5,7 +5,9 @@ An actor and a critic of three layers each train under `scan`, alone and as 64 s
 
 import argparse
 import functools
+import json
 import time
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -46,7 +48,9 @@ def train(tx: optax.GradientTransformation, steps: int, params: Any) -> Any:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=2000)
-    steps, rows = parser.parse_args().steps, []
+    parser.add_argument("--json", type=Path, help="where to write the results")
+    args, rows = parser.parse_args(), []
+    steps = args.steps
     for seeds in (), (SEEDS,):
         params = [timing.random_array(i, (*seeds, *s), jnp.float32) for i, s in enumerate(SHAPES)]
         for name, tx in OPTIMIZERS.items():
@@ -60,6 +64,8 @@ def main() -> None:
             rows.append(row | {"wall us a step": min(times), "compile s": run.seconds})
     print(f"{jax.devices()[0].device_kind}, jax {jax.__version__}")
     timing.print_table(rows)
+    if args.json:
+        args.json.write_text(json.dumps(rows, indent=1) + "\n")
 
 
 if __name__ == "__main__":

@@ -115,6 +115,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trees", nargs="+", choices=TREES, help="default: what suits the device")
     parser.add_argument("--cases", nargs="+", help=cases.__doc__)
+    parser.add_argument("--muon", action="store_true", help="Muon's trees and cases")
     parser.add_argument("--peers", nargs="*", choices=TREES, help="trees to time PyTorch on")
     parser.add_argument(
         "--jobs", type=int, default=1, help="processes that compile at once, on a GPU"
@@ -126,13 +127,15 @@ def main() -> None:
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     with _workers(1) as pool:
         on_cpu = not args.trees and pool.submit(jax.default_backend).result() == "cpu"
-    trees = args.trees or (["llama40m", "resnet50"] if on_cpu else [*TREES.keys() - {"llama40m"}])
-    trees.sort(key=list(TREES).index)
+    suite = cases.MUON_SUITE if args.muon else cases.SUITE
+    trees = args.trees or (["llama40m", "resnet50"] if on_cpu else list(suite))
 
     batches = [
         (tree, names[first : first + _CASES_A_PROCESS])
         for tree in trees
-        for names in [args.cases or cases.SUITE.get(tree, cases.BASIC)]
+        for names in [
+            args.cases or suite.get(tree, cases.MUON_IN_FLOAT32 if args.muon else cases.BASIC)
+        ]
         for first in range(0, len(names), _CASES_A_PROCESS)
     ]
     rows: list[Row] = []

@@ -15,7 +15,7 @@ from optax_fused._backends.base import Leaf, Results, Table, Task, in_order
 from optax_fused._backends.lax import on_arrays, sealed
 from optax_fused._common.checks import with_standard_promotion
 from optax_fused._common.indices import runs_within
-from optax_fused._pipeline.program import GRAD, Program, reduce
+from optax_fused._pipeline.program import GRAD, PEAK, Program, reduce
 
 #: Each leaf fills whole lines of this many elements, which share its scalars.
 _LINE = 128
@@ -68,10 +68,17 @@ def _run_pack(program: Program, table: Table, rows: Array, leaves: list[Leaf]) -
         ]
     else:
         terms = compute()[1]
+    if not terms:
+        return results, {}
     is_own = owners == lax.broadcasted_iota(jnp.int32, (len(leaves), 1), 0)
-    return results, {
-        n: reduce(n, jnp.where(is_own, reduce(n, x, 1), 0), 1) for n, x in terms.items()
-    }
+    of_lines = {name: reduce(name, x, 1) for name, x in terms.items()}
+    # The sums together, as XLA gives each reduction of a reduction its own launch.
+    sums = [name for name in terms if name != PEAK]
+    totals = {PEAK: reduce(PEAK, jnp.where(is_own, of_lines[PEAK], 0), 1)} if PEAK in terms else {}
+    if sums:
+        stacked = jnp.stack([of_lines[name] for name in sums])[:, None]
+        totals |= zip(sums, jnp.where(is_own, stacked, 0).sum(2), strict=True)
+    return results, totals
 
 
 def _packs(tasks: Sequence[Task], leaves: Sequence[Leaf]) -> Iterator[list[int]]:

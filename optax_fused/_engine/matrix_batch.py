@@ -29,6 +29,8 @@ from optax_fused._sharding import dealing
 from optax_fused._sharding.layout import Layout, axes_of
 from optax_fused._state.setup import Setup
 
+_LARGE = 2**21
+
 
 class MatrixBatch(NamedTuple):
     """Leaves of one rule, dtype and layout, whose stacks have one shape."""
@@ -61,6 +63,9 @@ class _Stage(NamedTuple):
 def _transform_in(dtype: np.dtype, stage: _Stage, xs: list[Array], guards: Array) -> list[Array]:
     on_each = functools.partial(products.run, stage.rule, stage.implementation)
     stacks = [x.astype(dtype) for x in xs]
+    if len(xs) > 1 and xs[0].size >= _LARGE:
+        # Fused into the concatenation, the arithmetic would take three times as long.
+        stacks = [*map(lax.optimization_barrier, stacks)]
     results = dealing.deal(on_each, stage.layout, stage.stack_axes, stacks, guards)
     return [x.astype(xs[0].dtype) for x in results]
 

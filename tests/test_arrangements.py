@@ -1,0 +1,53 @@
+"""`auto` may pack small leaves, or take large ones in turn. The results are those of plain lax."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from support import ON_CPU, assert_same_step, draw, gradients, ours, stepper, train
+
+from optax_fused._backends import packs
+
+CROWD = {f"small{i}": [(), (7,), (3, 43), (128,)][i % 4] for i in range(32)}
+LARGE = {"matrix": (130, 140), "vector": (20_000,)}
+
+
+@pytest.mark.parametrize(
+    "interface, name, dtype, options",
+    [
+        ("step", "adamw", jnp.bfloat16, {"moments": "packed16", "stats": True, "clip_norm": 1.0}),
+        ("update", "lion", jnp.float32, {"moments": "float8", "ema": 0.5}),
+    ],
+)
+def test_they_match_lax(interface, name, dtype, options, monkeypatch):
+    monkeypatch.setattr(packs, "_MOST_LINES", 25)
+    # A few leaves are enough for the reference, which compiles slowly. The others add no norm.
+    params = draw(0, CROWD | LARGE, dtype)
+    few = {key: params[key] for key in [*list(CROWD)[::5], *LARGE]}
+    grads = [
+        {key: g if key in few else jnp.zeros_like(g) for key, g in one.items()}
+        for one in gradients(params, 2)
+    ]
+    tx, reference = ours(name, **options), ours(name, implementation="lax", **options)
+    active = {key: key != "small10" for key in params}
+    found, state = train(tx, params, grads, interface, active=active)
+    grads, active = ([{key: tree[key] for key in few} for tree in x] for x in (grads, [active]))
+    expected, other = train(reference, few, grads, interface, active=active[0])
+    moments = {field: {key: tree[key] for key in few} for field, tree in state.moments.items()}
+    assert_same_step(
+        ({key: found[key] for key in few}, other._replace(moments=moments)),
+        (expected, other),
+        0.125,
+    )
+    np.testing.assert_allclose(state.grad_norm, other.grad_norm, 1e-6)
+
+
+@pytest.mark.skipif(not ON_CPU, reason="is about XLA's code for a CPU")
+@pytest.mark.parametrize("interface, moments", [("step", "float8"), ("update", "packed16")])
+def test_narrow_formats_need_few_temporaries(interface, moments):
+    params = [jax.ShapeDtypeStruct((256, 256), jnp.bfloat16)] * 16
+    tx = ours("adamw", moments=moments, clip_norm=1.0)
+    step = stepper(tx, interface)
+    flipped = jax.jit(lambda p, s, g: step(g, s, p), donate_argnums=(0, 1))
+    compiled = flipped.lower(params, jax.eval_shape(tx.init, params), params).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 16 * 256**2
