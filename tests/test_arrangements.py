@@ -51,3 +51,12 @@ def test_narrow_formats_need_few_temporaries(interface, moments):
     flipped = jax.jit(lambda p, s, g: step(g, s, p), donate_argnums=(0, 1))
     compiled = flipped.lower(params, jax.eval_shape(tx.init, params), params).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 16 * 256**2
+
+
+def test_a_mesh_of_one_device():
+    mesh = jax.make_mesh((1,), ("x",), (jax.sharding.AxisType.Explicit,))
+    tx, params = ours("adamw", moments="bfloat16"), draw(0, LARGE)
+    with jax.set_mesh(mesh):
+        placed = jax.device_put(params, jax.P("x"))
+        found = train(tx, placed, [placed])
+    assert_same_step(found, train(tx, params, [params]))

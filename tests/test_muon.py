@@ -34,7 +34,7 @@ PARAMS = draw(0, {"bias": (5,), "wide": (8, 20), "twin": (8, 20), "tall": (20, 8
 STACKS = draw(0, {"layers": (3, 8, 12), "heads": (8, 2, 4), "back": (4, 4), "scale": (3, 8)})
 NUMBERS = {
     "layers": Numbers(-1, 1),
-    "heads": Numbers((2, 1), 0),
+    "heads": Numbers(range(1, 3), 0),
     "back": Numbers(1, 0),
     "scale": None,
 }
@@ -59,7 +59,7 @@ def test_it_has_optaxs_arguments():
             {
                 "ns_coeffs": "dion",
                 "weight_decay": 0.5,
-                "weight_decay_mask": lambda tree: {name: name == "wide" for name in tree},
+                "weight_decay_mask": lambda tree: jax.tree.map(lambda x: x.shape[1] > 8, tree),
                 "adam_weight_decay": 0.2,
                 "adam_learning_rate": optax.linear_schedule(0.2, 0.0, 5),
                 "preconditioning": "spectral",
@@ -105,6 +105,8 @@ def test_states_convert_from_and_to_optax():
         converted = of.convert_state(state, new, params)
         expected = train(old, params, grads, state=state, step=steps[old])[0]
         assert_close(train(new, params, grads, state=converted, step=steps[new])[0], expected, 1e-5)
+    other = of.convert_state(theirs.init(PARAMS), of.adamw(0.1), PARAMS, partial=True)
+    assert other.moments.keys() == {"mu", "nu"}
     with pytest.raises(ValueError, match=r"At w, state has no moments.*for muon"):
         of.convert_state(of.lion(0.1).init({"w": PARAMS["wide"]}), ours, {"w": PARAMS["wide"]})
 
@@ -175,6 +177,7 @@ def test_normalize_rows_is_normuon(numbers):
     state = states[tx]
     assert_same_bits(of.convert_state(state, tx, params), state)
     assert_same_bits(updates[tx](grads, state, params, skip=True)[1].extras, state.extras)
+    assert_same_bits(optax.tree_map_params(tx, lambda x: x, state), state)
     with pytest.raises(ValueError, match=r"At w.*normalize_rows"):
         of.convert_state(state, plain, params)
 
@@ -197,6 +200,8 @@ def bad_gradients():
         ("float16", "standard", 5, "frobenius", 0.01),
         ("float16", "standard", 12, "aol", 0.01),
         ("float16", "polar_express", 5, "spectral", 0.01),
+        ("float16", TABLE, 5, "frobenius", 0.01),
+        ("float16", (1.5, -0.5, 1e-3), 3, "frobenius", 0.01),
         ("float16", "dion", 5, "schatten", 0.01),
         ("bfloat16", "polar_express", 4, "frobenius", 0.01),
         ("bfloat16", "standard", 1, "spectral", 0.01),
@@ -227,6 +232,14 @@ def test_16_bits_are_near_the_exact_iteration(dtype, error):
         first_direction(grad.T, ns_dtype=dtype).T / 2,
     ):
         assert np.linalg.norm(found - expected) < error * np.linalg.norm(expected)
+
+
+def test_aol_lifts_rows_that_are_tiny_beside_the_others():
+    grad = np.asarray(PARAMS["tall"]) * np.where(np.arange(8) < 4, 1e4, 1e-3)
+    found, expected = (
+        first_direction(grad, preconditioning="aol", ns_dtype=d) for d in ("f2", "f4")
+    )
+    assert np.linalg.norm(found - expected) < 0.01 * np.linalg.norm(expected)
 
 
 @pytest.mark.parametrize("options", [{}, {"moments": "float8", "clip_norm": 1.0, "adaptive": True}])
@@ -294,6 +307,9 @@ def test_derivatives_are_those_of_the_float32_iteration():
     expected = hypergradient(optax_muon(0.1))
     assert_close(hypergradient(muon(0.1)), expected, 1e-4)
     assert_close(hypergradient(muon(0.1, ns_dtype=jnp.float16)), expected, 1e-3)
+    grads = {"w": jnp.zeros_like(params["w"])}
+    at_zero = (make(0.1, preconditioning="aol", ns_steps=1) for make in (muon, optax_muon))
+    assert_close(*map(hypergradient, at_zero), 1e-4)
 
 
 @pytest.mark.parametrize(

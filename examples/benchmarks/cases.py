@@ -109,7 +109,7 @@ MUON_SUITE = {
         "muon-float8/bf16/step",
     ],
     "gpt2-hidden": [*MUON, "muon-optax/bf16/update"],
-    **dict.fromkeys(("stacked", "experts", "vit", "odd", "lora"), MUON_IN_FLOAT32),
+    **dict.fromkeys(("stacked", "experts-small", "vit", "odd", "lora-small"), MUON_IN_FLOAT32),
 }
 
 

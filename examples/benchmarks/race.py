@@ -81,7 +81,7 @@ def race(runs: dict[str, Any]) -> list[dict[str, Any]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=400, help=f"a multiple of {_POINTS}")
+    parser.add_argument("--steps", type=int, default=300, help=f"a multiple of {_POINTS}")
     parser.add_argument("--small", action="store_true", help="a toy model, to try the script")
     parser.add_argument("--json", type=Path, help="where to write the results")
     args = parser.parse_args()

@@ -17,7 +17,8 @@ from examples.benchmarks import cases, peers, timing
 from examples.benchmarks.trees import TREES
 
 Row = dict[str, Any]
-_CASES_A_PROCESS = 4
+#: Muon's cases compile for longer.
+_CASES_A_PROCESS, _MUON_CASES_A_PROCESS = 4, 1
 
 
 def _bytes(tree: Any) -> int:
@@ -130,13 +131,14 @@ def main() -> None:
     suite = cases.MUON_SUITE if args.muon else cases.SUITE
     trees = args.trees or (["llama40m", "resnet50"] if on_cpu else list(suite))
 
+    each = _MUON_CASES_A_PROCESS if args.muon else _CASES_A_PROCESS
     batches = [
-        (tree, names[first : first + _CASES_A_PROCESS])
+        (tree, names[first : first + each])
         for tree in trees
         for names in [
             args.cases or suite.get(tree, cases.MUON_IN_FLOAT32 if args.muon else cases.BASIC)
         ]
-        for first in range(0, len(names), _CASES_A_PROCESS)
+        for first in range(0, len(names), each)
     ]
     rows: list[Row] = []
     with multiprocessing.get_context("spawn").Manager() as manager:

@@ -52,6 +52,9 @@ TREES: dict[str, Shapes] = {
     "mlp": [(784, 512), (512,), (512, 10), (10,)],
     # Llama's proportions at a size for a CPU.
     "llama40m": _llama(16384, 512, 128, 2048, 8),
+    # Optax's Muon compiles for minutes on the larger forms of these two.
+    "lora-small": [(4096, 16), (16, 4096)] * 64,
+    "experts-small": _experts(layers=2),
     "odd": _llama(30001, 1100, 220, 2900, 10),
 }
 #: What Muon takes of a model: the matrices between its embeddings and its head.

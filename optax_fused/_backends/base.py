@@ -35,6 +35,11 @@ class Task(NamedTuple):
     row: int
 
 
+def _side_by_side(columns: Sequence[Array]) -> Array:
+    # `jnp.stack` fails under a `vmap` along an Explicit axis, if only some columns are batched.
+    return jnp.concatenate([column[:, None] for column in columns], 1)
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Table:
@@ -51,7 +56,7 @@ class Table:
         # Rows of whole 16-byte words let a GPU thread load four scalars at once. That helps the
         # long programs, which take random bits. XLA's code for a short one is slower with them.
         padded = (kind + kind[-1:] * (-len(kind) % 4 if integers else 0) for kind in names)
-        return cls(tuple(jnp.stack([columns[n] for n in kind], 1) for kind in padded), names)
+        return cls(tuple(_side_by_side([columns[n] for n in kind]) for kind in padded), names)
 
     def row(self, number: Array | int) -> dict[str, Array]:
         """One leaf's scalars, whether the matrices are arrays or a kernel's references."""

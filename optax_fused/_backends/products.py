@@ -16,6 +16,8 @@ from optax_fused._rules.newton_schulz import matmul, with_identity
 
 #: The elements of temporaries that a batch of matrices may need on one device.
 MOST_ELEMENTS = 3 * 2**28
+#: Below it, the identity divided by a weight could take a product past float16's range.
+_LEAST_WEIGHT = 2.0**-9
 
 
 def temporaries(rows: int, columns: int) -> int:
@@ -30,7 +32,7 @@ class LaxProducts:
         return x.mT.conj() @ x if tall else x @ x.mT.conj()
 
     def grow(self, a: Array, b: Array, weight: float) -> Array:
-        if a.dtype == jnp.float16:
+        if a.dtype == jnp.float16 and abs(weight) >= _LEAST_WEIGHT:
             # XLA would add in a pass of its own. Rounding the diagonal makes the factors commute
             # less well, so the transposition matters: two calls give `h' R h`, and not `R h h`.
             return a.mT @ with_identity(b, 1 / weight) * weight

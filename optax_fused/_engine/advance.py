@@ -29,6 +29,7 @@ from optax_fused._state.state import (
     PerLeaf,
     absences,
     counters_of,
+    rows_of,
     with_counters,
 )
 
@@ -92,7 +93,7 @@ def advance(
         average_starts=extras[AVERAGING][0] == 0 if AVERAGING in extras else None,
     )
 
-    rows = {name: x for name, x in extras.items() if name.startswith(ROWS)}
+    rows = rows_of(state)
     step = functools.partial(
         take_step, context, leaves=leaves, scales=own_scales, rows=rows, members=members
     )
@@ -148,6 +149,6 @@ def advance(
         settings=settings.with_given(state.settings, setup, given),
         per_leaf=per_leaf,
         scales=leaf_scales.write(state.scales, ids, scales),
-        extras=extras | outcome.rows,
+        extras=extras | ({ROWS: outcome.rows} if rows else {}),
     )
     return host.store_like(state, before)._replace(members=outcome.members), outcome.written

@@ -38,13 +38,15 @@ class Controls(NamedTuple):
     batch_weight: Array | None
 
 
-def _vector(name: str, prefix: Any, params: Any, plan: Plan, dtype: Any) -> Any:
+def _spread(name: str, prefix: Any, params: Any, plan: Plan, dtype: Any) -> Any:
     """A tree prefix of booleans or of numbers, as a vector over the plan's leaves."""
     if prefix is None:
         return None
-    groups = {leaf.path: leaf.group for leaf in plan.leaves}
-    wanted = plan.setup.masked(groups) if name == "mask" else groups
-    values = dict.fromkeys(groups, True) | paths.spread(name, prefix, params, wanted)
+    wanted = dict.fromkeys(leaf.path for leaf in plan.leaves)
+    return _vector(name, paths.spread(name, prefix, params, wanted), dtype)
+
+
+def _vector(name: str, values: Mapping[paths.Path, Any], dtype: Any) -> Any:
     for path, value in values.items():
         if dtype is bool:
             check_flag(f"{name} at {paths.show(path)}", value)
@@ -65,14 +67,17 @@ def gather(
         check_scalar("grad_scale", scale, "a finite number above 0", lambda x: 0 < x < math.inf)
     if weight is not None:
         check_scalar("batch_weight", weight, *SIZE[:2])
-    active = _vector("active", extra.get("active"), model, plan, bool)
+    active = _spread("active", extra.get("active"), model, plan, bool)
     if not all(has_gradient := [leaf.has_gradient for leaf in plan.leaves]):
         active = np.array(has_gradient) & (True if active is None else active)
+    decayed, groups = None, {leaf.path: leaf.group for leaf in plan.leaves}
+    if options.mask is not None:
+        decayed = _vector("mask", options.mask_of(model, groups), bool)
     return Controls(
         given=settings.given(options.values, count, optax.safe_increment(count)),
         seed=seed_bits(options.seed),
-        decayed=_vector("mask", options.mask, model, plan, bool),
-        multipliers=_vector(
+        decayed=decayed,
+        multipliers=_spread(
             "rate_multipliers", options.rate_multipliers, model, plan, plan.real_dtype
         ),
         active=active,

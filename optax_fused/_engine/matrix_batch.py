@@ -61,11 +61,11 @@ class _Stage(NamedTuple):
 
 
 def _transform_in(dtype: np.dtype, stage: _Stage, xs: list[Array], guards: Array) -> list[Array]:
-    on_each = functools.partial(products.run, stage.rule, stage.implementation)
     stacks = [x.astype(dtype) for x in xs]
     if len(xs) > 1 and xs[0].size >= _LARGE:
         # Fused into the concatenation, the arithmetic would take three times as long.
         stacks = [*map(lax.optimization_barrier, stacks)]
+    on_each = functools.partial(products.run, stage.rule, stage.implementation)
     results = dealing.deal(on_each, stage.layout, stage.stack_axes, stacks, guards)
     return [x.astype(xs[0].dtype) for x in results]
 
@@ -150,7 +150,7 @@ def _by_gpu_kernel(
     (_, totals), _ = run(batch.directions(True), columns, sources)
     factor, guards = rule.input_factors(columns, *direction.best_squares(totals))
 
-    dtype = rule.matrix_dtype("cuda", first.dtype)
+    dtype = rule.matrix_dtype("cpu" if interpret else "cuda", first.dtype)
     scaled = Finish(first.dtype, dtype, in_place=False)
     steps: list[Program] = [Step(x.dtype, rule, x.group.format, scaled) for x in batch.leaves]
     empty = lax.empty((len(leaves), *batch.matrices[0].stacked[1:]), dtype)

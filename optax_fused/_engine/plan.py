@@ -22,7 +22,7 @@ from optax_fused._state import settings
 from optax_fused._state.init import is_offloaded
 from optax_fused._state.options import Options
 from optax_fused._state.setup import Group, Setup
-from optax_fused._state.state import FusedState, rows_key, stored
+from optax_fused._state.state import FusedState, rows_key, rows_of, stored
 
 _SAME_TREE = "Pass gradients, parameters and a state that all come from one tree."
 _CONVERT = "Use optax_fused.convert_state to turn it into this optimizer's state."
@@ -194,7 +194,7 @@ def _arrays(setup: Setup, group: Group, path: Path, leaf: Leaf) -> tuple[Leaf, n
     )
 
 
-def _check_matrices(leaf: LeafPlan, state: FusedState) -> None:
+def _check_matrices(leaf: LeafPlan, rows: Mapping[str, Any]) -> None:
     if leaf.matrices is None:
         return
     name, group = paths.show(leaf.path), leaf.group
@@ -203,9 +203,10 @@ def _check_matrices(leaf: LeafPlan, state: FusedState) -> None:
         raise ValueError(
             f"{name} is one shard of a leaf that your shard_map has split, but {group.rule.name} "
             "needs whole matrices, and with normalize_rows whole stacks. Step outside the "
-            "shard_map, or if that splits only a stack's own axes, say so with shardings=."
+            "shard_map, or if that splits only a stack's own axes, say so with shardings=. If "
+            "each device has a model of its own, pass check_vma=False."
         )
-    found = np.shape(paths.unbox(state.extras.get(rows_key(leaf.id))))
+    found = np.shape(rows.get(rows_key(leaf.id), ()))
     if group.keeps_rows and found != leaf.matrices.rows_shape:
         raise ValueError(
             f"The state holds the sizes of the outputs of {name} in the shape {found}, but this "
@@ -233,6 +234,7 @@ def make(options: Options, grads: Any, state: FusedState, params: Any) -> tuple[
             "allow only with the parameters. Call update(grads, state, params)."
         )
 
+    rows = rows_of(state)
     tree = Tree.of(np.size(grad_at[path]) for path in everyone.keys() - absent)
     plans, leaves, matrices = [], [], options.matrices_of(model, groups)
     for number, (path, own_id) in enumerate(everyone.items()):
@@ -262,7 +264,7 @@ def make(options: Options, grads: Any, state: FusedState, params: Any) -> tuple[
                 matrices.get(path) if np.size(leaf[GRAD]) else None,
             )
         )
-        _check_matrices(plans[-1], state)
+        _check_matrices(plans[-1], rows)
         leaves.append(leaf)
     numbers = {group.name: number for number, group in enumerate(setup.groups)}
     group_numbers = tuple(numbers[groups[path].name] if path in groups else -1 for path in ids)

@@ -91,6 +91,16 @@ def _schedule_counts(flat: Flat) -> list[Path]:
     return [path for path in flat if path[-1:] == ("count",) and sizes[path[:-1]] == 1]
 
 
+def _leafless(flat: Flat) -> list[Path]:
+    """What is left of the Optax state of a rule that has no leaves: its count and constants."""
+    children = collections.defaultdict(set)
+    for path in flat:
+        for n, name in enumerate(path):
+            children[path[:n]].add(name)
+    bare = [{"count", *rule.optax_constants} for rule in RULES.values() if rule.optax_constants]
+    return [path for path in flat if children[path[:-1]] in bare]
+
+
 @with_standard_promotion
 def convert(state: Any, tx: Any, params: Any, partial: bool) -> Any:
     fresh = tx.init(params)
@@ -102,7 +112,7 @@ def convert(state: Any, tx: Any, params: Any, partial: bool) -> Any:
         names_only(w) for w in reading.optax_nodes(fresh) if w not in {t.where for t in targets}
     }
     rules = [rule for rule in RULES.values() if rule.name in names]
-    sources, old = reading.split(state, order, rules, strangers)
+    sources, old = reading.split(state, order, RULES.values() if partial else rules, strangers)
     if rules and not any(saved.has_slots for saved in sources):
         wanted = ", ".join(rule.name for rule in rules)
         raise ValueError(
@@ -145,10 +155,8 @@ def convert(state: Any, tx: Any, params: Any, partial: bool) -> Any:
     for path in [path for path in old if path[-2:-1] == ("hyperparams",)]:
         if path[-1] == "seed" or is_true(old[path] == _NO_EFFECT.get(path[-1], np.nan)):
             del old[path]
-    # A rule of Optax's that has no leaves still has its constants, and a count.
-    constants = {name for rule in RULES.values() for name in rule.optax_constants}
-    for *where, _ in [path for path in old if constants & {*path[-1:]}]:
-        old = {path: x for path, x in old.items() if path[:-1] != tuple(where)}
+    for path in _leafless(old):
+        del old[path]
     if old:
         raise ValueError(
             f"The state of tx has no place for {', '.join(map(paths.show, [*old][:8]))}. Give tx "

@@ -12,7 +12,7 @@ from optax_fused._interop.history import PIPELINE_FIELDS, History
 from optax_fused._interop.saved import Flat, Saved, is_true, names_only
 from optax_fused._interop.writing import Source, overlap
 from optax_fused._pipeline.program import AVERAGE, GRAD_SUM
-from optax_fused._state.state import rows_key
+from optax_fused._state.state import ROWS, rows_key
 
 
 def _mismatch(path: Path, what: str, found: Any, wanted: Any) -> NoReturn:
@@ -51,7 +51,7 @@ def _check_rows(sources: Sequence[Saved], targets: Sequence[Saved]) -> None:
     wanted = {name: np.shape(x) for target in targets for name, x in target.extras.items()}
     for saved in sources:
         for path, own_id in paths.ids(saved.leaves).items():
-            name = rows_key(own_id)
+            name = f"{ROWS}/{rows_key(own_id)}"
             if name in saved.extras and (shape := np.shape(saved.extras[name])) != wanted.get(name):
                 _mismatch(path, "normalize_rows", shape, wanted.get(name, "nothing"))
 

@@ -37,7 +37,7 @@ class Saved:
     #: `None` for an Optax state that has no count.
     count: Any
     leaves: dict[Path, History]
-    #: The rest is ours alone.
+    #: The rest is ours alone, but that `extras` has the constants of an Optax state.
     counters: Counters | None = None
     grad_norm: Any = None
     extras: dict[str, Any] = dataclasses.field(default_factory=dict)
@@ -82,7 +82,7 @@ def _below(flat: Flat, prefix: Path) -> Flat:
 
 
 def _by_name(flat: Flat, field: str) -> dict[str, Any]:
-    return {name: host.fetch(x) for (name,), x in _below(flat, (field,)).items()}
+    return {"/".join(path): host.fetch(x) for path, x in _below(flat, (field,)).items()}
 
 
 def _fields_by_leaf(flat: Flat) -> dict[Path, dict[str, Any]]:
@@ -157,7 +157,8 @@ def _read_optax(where: Path, own: Flat, rule: type[Rule]) -> Saved:
         if is_trainable(x) and field not in rule.optax_constants
     }
     leaves = {path: History(fields, {}) for path, fields in _fields_by_leaf(slots).items()}
-    return Saved(where, own.get(("count",)), leaves)
+    constants = {name: own[name,] for name in rule.optax_constants}
+    return Saved(where, own.get(("count",)), leaves, extras=constants)
 
 
 def _version(children: Mapping[Path, set[str]], where: Path) -> int | None:

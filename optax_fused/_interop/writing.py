@@ -142,9 +142,14 @@ def write_ours(
         small = small._replace(grad_norm=ours[0].grad_norm)
         is_same_tree = ours[0].leaves.keys() == {*map(paths.canonical, ids)}
         extras = {name: x for one in reversed(ours) for name, x in one.extras.items()}
-        for name, x in _on_host(extras).items():
-            if name in small.extras and (name != NORMS or is_same_tree):
-                small.extras[name] = overlap(x, small.extras[name])
+        if not is_same_tree:
+            extras.pop(NORMS, None)
+        found = _on_host(extras)
+        small = small._replace(
+            extras=paths.rebuild(
+                small.extras, lambda path, x: overlap(found.get(paths.show(path), x), x)
+            )
+        )
     # A chain and its members are one optimizer.
     is_one = len(ours) == 1 and all(one is ours[0] or one.is_inside(ours[0]) for one in saved)
     records = _on_host(set_values.carry(setup, ours if is_one else saved, origins))
@@ -174,6 +179,9 @@ def write_optax(fresh: Saved, sources: Mapping[Path, Sequence[Source]], count: A
     is_mixed = any(n is None or is_traced(n) or n != numbers[0] for n in numbers)
     for path, ((saved, history),) in sources.items():
         values, rule = history.slots(), history.kind[0]
+        for name in fresh.extras.keys() & saved.extras.keys():
+            if np.shape(saved.extras[name]) == np.shape(fresh.extras[name]):
+                result[name,] = saved.extras[name]
         for slot in rule.debiased if rule and saved.groups else ():
             own = history.group
             betas = [_decay(saved, n, slot.decay) for n in range(len(saved.groups))]

@@ -4,7 +4,6 @@ import dataclasses
 import math
 from typing import Any
 
-import jax
 import numpy as np
 from jax import Array
 from optax.contrib import MuonDimensionNumbers
@@ -31,7 +30,7 @@ class Matrices:
             raise TypeError(
                 f"{problem}. Pass an optax.contrib.MuonDimensionNumbers, or None for AdamW."
             )
-        rank, sides = len(shape), [jax.tree.leaves(side) for side in numbers]
+        rank, sides = len(shape), [[*side] if np.iterable(side) else [side] for side in numbers]
         given = [axis for side in sides for axis in side]
         fits = all(isinstance(axis, int | np.integer) and -rank <= axis < rank for axis in given)
         if not (fits and all(sides) and len({axis % rank for axis in given}) == len(given)):

@@ -28,6 +28,8 @@ from optax_fused._rules.newton_schulz import GAIN, STANDARD, Coefficients, Produ
 
 #: Optax's least divisor for "aol" and "schatten", and what NorMuon's authors add to theirs.
 _LEAST_DIVISOR, _ROW_EPS = 1e-4, 1e-10
+#: The norm of a matrix that is yet to be preconditioned, whose small rows float16 must keep.
+_FULL_RANGE = 2.0**15
 _DTYPES = {"cuda": jnp.float16, "rocm": jnp.float16, "tpu": jnp.bfloat16}
 
 
@@ -159,18 +161,17 @@ class Muon(MatrixRule):
         return dtype if self.ns_dtype is None or self.ns_dtype == FLOAT32 else self.ns_dtype
 
     def input_factors(self, row: Arrays, squares: Array, unit: Array) -> tuple[Array, Array]:
-        norm, weighted = _root(squares), unit / row["total_weight"]
-        if self.preconditioning == "frobenius":
-            norm += row["eps"] * weighted
-        inverse = 1 / jnp.where(norm == 0, jnp.inf, norm)
-        guard = row["eps"] if self.preconditioning == "spectral" else _LEAST_DIVISOR
-        factor = jnp.minimum(GAIN * inverse * unit, jnp.finfo(unit.dtype).max)
-        return factor, guard * weighted * inverse
+        is_norm = self.preconditioning in ("frobenius", "spectral")
+        guard = (row["eps"] if is_norm else _LEAST_DIVISOR) * unit / row["total_weight"]
+        divisor = _root(squares) + guard
+        inverse = 1 / jnp.where(divisor == 0, jnp.inf, divisor)
+        gain = GAIN if self.preconditioning == "frobenius" else _FULL_RANGE
+        return jnp.minimum(gain * inverse * unit, jnp.finfo(unit.dtype).max), guard * inverse
 
     def precondition(self, x: Array, guards: Array) -> Array:
         if self.preconditioning == "frobenius":
             return x
-        tall, guards = x.shape[1] > x.shape[2], GAIN * guards[:, None, None]
+        tall, guards = x.shape[1] > x.shape[2], _FULL_RANGE * guards[:, None, None]
         gram = matmul(x.mT.conj(), x) if tall else matmul(x, x.mT.conj())
         if self.preconditioning == "spectral":
             divisor = _root(jnp.linalg.eigvalsh(gram)[:, -1:, None]) + guards

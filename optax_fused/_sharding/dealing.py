@@ -59,9 +59,10 @@ def _over_manual_axes(function: Callable[..., Array], mesh: Any, stacks: Sequenc
 
 
 def _over_open_axes(
-    function: Callable[..., Array], mesh: Any, is_whole: bool, *stacks: Array
+    function: Callable[..., Array], mesh: Any, layout: Layout, *stacks: Array
 ) -> Array:
-    open_axes = [axis for axis in mesh.axis_names if axis not in mesh.manual_axes]
+    open_axes = sorted(layout.open_axes, key=mesh.axis_names.index)
+    is_whole = layout.inner is not None and not axes_of(layout.inner)
     axes = _fewest(mesh, open_axes, count := len(stacks[0]), is_whole)
     dealt = PartitionSpec(axes or None)
     on_each = jax.shard_map(
@@ -90,8 +91,7 @@ def deal(
     mesh = layout.mesh if current.empty else current
     is_open = parts(mesh, layout.open_axes) > 1
     if is_open:
-        is_whole = inner is not None and not axes_of(inner)
-        function = functools.partial(_over_open_axes, function, mesh, is_whole)
+        function = functools.partial(_over_open_axes, function, mesh, layout)
 
     def undealt(x: Array) -> Array:
         """Split as the leaves are. Left to itself, the compiler would gather them, or deal them."""

@@ -21,6 +21,20 @@ def spec_of(split: Split) -> PartitionSpec:
     return PartitionSpec(*(entry or None for entry in split))
 
 
+def _mappable(mesh: Any) -> list[str]:
+    """The axes that a `shard_map` takes by default: not those that a `vmap` is spread over."""
+    axes: list[str] = []
+    current = jax.sharding.get_abstract_mesh()
+    probe = jax.shard_map(
+        lambda: axes.extend(jax.sharding.get_abstract_mesh().manual_axes),
+        mesh=mesh if current.empty else current,
+        in_specs=(),
+        out_specs=None,
+    )
+    jax.eval_shape(probe)
+    return axes
+
+
 @dataclasses.dataclass(frozen=True)
 class Layout:
     mesh: Any
@@ -36,12 +50,14 @@ class Layout:
     @property
     def open_axes(self) -> frozenset[str]:
         """The mesh axes that a kernel still needs a `shard_map` over."""
-        return frozenset(self.mesh.axis_names) - frozenset(self.mesh.manual_axes)
+        axes = _mappable(self.mesh) if self.mesh.explicit_axes else self.mesh.axis_names
+        return frozenset(axes) - frozenset(self.mesh.manual_axes)
 
     @property
     def is_on_one_device(self) -> bool:
-        """As far as tracing shows, and outside any `shard_map`."""
-        return bool(self.mesh.empty or (self.mesh.size == 1 and not self.mesh.manual_axes))
+        """As far as tracing shows, and with no mesh axes in the types of its arrays."""
+        mesh = self.mesh
+        return bool(mesh.empty or (mesh.size == 1 and len(mesh.auto_axes) == len(mesh.axis_names)))
 
     def shard_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         if self.inner is None:

@@ -24,6 +24,7 @@ from optax_fused._state.state import (
     CYCLE_WEIGHT,
     LEAVES,
     NORMS,
+    ROWS,
     Counters,
     FusedState,
     PerLeaf,
@@ -98,9 +99,10 @@ def _small_arrays(
         extras[CYCLE_WEIGHT] = np.zeros((), np.float32)
     if setup.average_dtype is not None:
         extras[AVERAGING] = np.array([1, 0], np.float32)
-    for path, own in matrices.items():
-        if groups[path].keeps_rows:
-            extras[rows_key(ids[path])] = np.zeros(own.rows_shape, np.float32)
+    if any(group.keeps_rows for group in setup.groups):
+        shapes = {ids[p]: own.rows_shape for p, own in matrices.items() if groups[p].keeps_rows}
+        rows = {rows_key(number): np.zeros(shape, np.float32) for number, shape in shapes.items()}
+        extras[ROWS] = rows or np.zeros((), np.float32)
     return FusedState(
         count,
         jnp.zeros((), jnp.float32),
@@ -122,14 +124,10 @@ def init(options: Options, params: Any) -> FusedState:
     trained = {path: group for path, group in groups.items() if not group.frozen}
     hints = placement.hints(options.shardings, params, trained)
     matrices = options.matrices_of(params, trained)
-    for name in "mask", "rate_multipliers":
-        if getattr(options, name) is not None:
-            paths.spread(
-                name,
-                getattr(options, name),
-                params,
-                setup.masked(trained) if name == "mask" else trained,
-            )
+    if options.mask is not None:
+        options.mask_of(params, trained)
+    if options.rate_multipliers is not None:
+        paths.spread("rate_multipliers", options.rate_multipliers, params, trained)
     fields = {
         path: setup.leaf_fields(group, path, jnp.result_type(arrays[path]))
         for path, group in trained.items()

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+import optax
 from optax.contrib import MuonDimensionNumbers
 
 from optax_fused._backends.routing import IMPLEMENTATIONS
@@ -38,6 +39,15 @@ class Options:
     shardings: Any
     dimension_numbers: Any
 
+    def mask_of(self, params: Any, groups: Mapping[Path, Group]) -> dict[Path, Any]:
+        """Whether each leaf decays. As in Optax, the mask neither sees nor covers `OTHERS`."""
+        others: set[Path] = set()
+        if isinstance(self.setup.groups[0].rule, MatrixRule):
+            others = {path for path, group in groups.items() if group.name == OTHERS}
+            params = paths.rebuild(params, lambda p, x: optax.MaskedNode() if p in others else x)
+        wanted = dict.fromkeys(path for path in groups if path not in others)
+        return dict.fromkeys(groups, True) | paths.spread("mask", self.mask, params, wanted)
+
     def matrices_of(self, params: Any, groups: Mapping[Path, Group]) -> dict[Path, Matrices]:
         """Those leaves of a rule for matrices that are matrices, or stacks of them."""
         wanted = [p for p, g in groups.items() if isinstance(g.rule, MatrixRule) and not g.frozen]
@@ -68,7 +78,8 @@ class Options:
             if group.name != DEFAULT:
                 raise ValueError(
                     f"{paths.show(path)} is no matrix, but the rule of its group {group.name!r} is "
-                    f"{group.rule.name}. Label it for a group with another rule, such as 'adamw'."
+                    f"{group.rule.name}. Label it for a group with another rule, such as 'adamw', "
+                    "or if it is a stack, give optax_fused.muon its muon_weight_dimension_numbers."
                 )
             groups[path] = known[OTHERS]
         return groups

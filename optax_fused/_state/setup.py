@@ -1,7 +1,6 @@
 """An optimizer's static choices: all that fixes the state's layout and the compiled step."""
 
 import dataclasses
-from collections.abc import Mapping
 
 import jax.numpy as jnp
 import numpy as np
@@ -56,11 +55,6 @@ class Setup:
 
     def group(self, name: str) -> Group:
         return next(group for group in self.groups if group.name == name)
-
-    def masked(self, groups: Mapping[Path, Group]) -> dict[Path, Group]:
-        """The leaves that the mask of weight decay is for. As in Optax, `OTHERS` has none."""
-        has_others = isinstance(self.groups[0].rule, MatrixRule)
-        return {path: g for path, g in groups.items() if not (has_others and g.name == OTHERS)}
 
     @property
     def clips(self) -> bool:

@@ -18,8 +18,9 @@ LEAVES, NORMS = "trained_leaves", "leaf_norms"
 CYCLE_WEIGHT = "cycle_weight"
 #: Two numbers: 1 unless the state has been zeroed, and the last step's share in the average.
 AVERAGING = "averaging"
-#: With a leaf's id: what its rule keeps for each output of each of its matrices.
-ROWS = "rows_"
+#: By `rows_key`: what a leaf's rule keeps for each output of each of its matrices. With no such
+#: leaf it is a number, as `optax.tree_map_params` needs a leaf there to find the real ones.
+ROWS = "rows"
 
 
 class _Fields(NamedTuple):
@@ -97,7 +98,12 @@ class PerLeaf(NamedTuple):
 
 
 def rows_key(leaf_id: int) -> str:
-    return f"{ROWS}{leaf_id}"
+    return f"leaf_{leaf_id}"
+
+
+def rows_of(state: FusedState) -> dict[str, Array]:
+    rows = state.extras.get(ROWS)
+    return {name: paths.unbox(x) for name, x in rows.items()} if isinstance(rows, Mapping) else {}
 
 
 def is_state(node: Any) -> bool:
