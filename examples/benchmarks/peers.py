@@ -40,8 +40,8 @@ def time_peers(shapes: Shapes) -> Iterator[tuple[str, str, float]]:
         if importlib.util.find_spec("emerging_optimizers"):
             from emerging_optimizers.orthogonalized_optimizers.muon import Muon
 
-            # It refuses bfloat16 parameters.
-            time = wall(torch.float32, Muon, use_syrk=True, nesterov=True)
+            # It refuses bfloat16 parameters. Its optional kernel tries hundreds of tunings first.
+            time = wall(torch.float32, Muon, nesterov=True)
             yield "muon-emerging-optimizers/f32", f"muon-{BASELINE}", time
         return
 
