@@ -129,7 +129,7 @@ def main() -> None:
     with _workers(1) as pool:
         on_cpu = not args.trees and pool.submit(jax.default_backend).result() == "cpu"
     suite = cases.MUON_SUITE if args.muon else cases.SUITE
-    trees = args.trees or (["llama40m", "resnet50"] if on_cpu else list(suite))
+    trees = args.trees or (["llama40m", "resnet50", "equal", "tiny"] if on_cpu else list(suite))
 
     each = _MUON_CASES_A_PROCESS if args.muon else _CASES_A_PROCESS
     batches = [

@@ -52,6 +52,8 @@ TREES: dict[str, Shapes] = {
     "mlp": [(784, 512), (512,), (512, 10), (10,)],
     # Llama's proportions at a size for a CPU.
     "llama40m": _llama(16384, 512, 128, 2048, 8),
+    "equal": [(1024, 1024)] * 16,
+    "tiny-10k": [(128 * (i % 8 + 1),) for i in range(10_000)],
     # Optax's Muon compiles for minutes on the larger forms of these two.
     "lora-small": [(4096, 16), (16, 4096)] * 64,
     "experts-small": _experts(layers=2),
