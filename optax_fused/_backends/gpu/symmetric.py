@@ -36,7 +36,7 @@ class _Shared(NamedTuple):
 
 class _Tile(NamedTuple):
     matrix: Array
-    #: The first worker's row and the tile's first column, in pieces.
+    #: This block's first row and the tile's first column, in pieces.
     row: Array
     column: Array
 
@@ -51,7 +51,7 @@ def _tile(number: Array, bands: int) -> _Tile:
     within, band = lax.rem(number, count), jnp.int32(0)
     for later in range(1, bands):
         band += (within >= later * (later + 1) // 2).astype(jnp.int32)
-    row = band * _PIECES + lax.axis_index("block")
+    row = band * _PIECES + lax.axis_index("block") * _WORKERS
     return _Tile(lax.div(number, count), row, (within - (band * (band + 1) >> 1)) * _PIECES)
 
 
@@ -65,7 +65,7 @@ def _load(a: Any, b: Any, tall: bool, shared: _Shared, tile: _Tile, k: Array, sl
 
     loaded = shared.loaded.at[slot]
     for worker in range(_WORKERS):
-        rows = window(a, _span(tile.row + worker * _BLOCKS))
+        rows = window(a, _span(tile.row + worker))
         plgpu.copy_gmem_to_smem(rows, shared.left.at[slot, worker], loaded)
     columns = window(b, _span(tile.column, _PIECES))
     plgpu.copy_gmem_to_smem(columns, shared.right.at[slot], loaded, collective_axes="block")
@@ -74,7 +74,7 @@ def _load(a: Any, b: Any, tall: bool, shared: _Shared, tile: _Tile, k: Array, sl
 def _store(out: Any, shared: _Shared, tile: _Tile, part: Array, piece: Array) -> None:
     """Stores a piece that is on or below the diagonal, and its mirror image."""
     worker = lax.axis_index("warpgroup")
-    row, column = tile.row + worker * _BLOCKS, tile.column + part
+    row, column = tile.row + worker, tile.column + part
     straight, mirrored = (shared.outgoing.at[worker, side] for side in (0, 1))
 
     @pl.when(column <= row)
@@ -94,22 +94,13 @@ def _multiply(
     """One worker's rows of a tile. On the way, it stores those of the last tile."""
     worker, (last, pieces) = lax.axis_index("warpgroup"), waiting
     keeps, weight = weights[0].astype(out.dtype), weights[1]
-    # On the diagonal, one worker of each block has nothing to store in the tile's right half.
-    is_short = tile.row + worker * _BLOCKS < tile.column + _PIECES // 2
 
     def accumulate(total: Any) -> list[Array]:
         def step(k: Array, pieces: list[Array]) -> list[Array]:
             slot = k & (_STAGES - 1)
             left, right = shared.left.at[slot, worker], shared.right.at[slot]
             plgpu.barrier_wait(shared.loaded.at[slot])
-
-            def add(width: int) -> None:
-                if tall:
-                    plgpu.wgmma(total.at[:, :width], left.T, right.at[:, :width])
-                else:
-                    plgpu.wgmma(total.at[:, :width], left, right.at[:width].T)
-
-            lax.cond(is_short, lambda: add(TILE // 2), lambda: add(TILE))
+            plgpu.wgmma(total, *((left.T, right) if tall else (left, right.T)))
             plgpu.wgmma_wait(1)
             before = shared.consumed.at[(k - 1) & (_STAGES - 1)]
             pl.when(k > 0)(lambda: plgpu.barrier_arrive(before))
