@@ -3,9 +3,11 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
-from support import ON_CPU, assert_same_step, draw, gradients, ours, stepper, train
+from support import KERNELS, ON_CPU, assert_same_step, draw, gradients, ours, stepper, train
 
+import optax_fused as of
 from optax_fused._backends import packs
 
 CROWD = {f"small{i}": [(), (7,), (3, 43), (128,)][i % 4] for i in range(32)}
@@ -40,6 +42,18 @@ def test_they_match_lax(interface, name, dtype, options, monkeypatch):
         0.125,
     )
     np.testing.assert_allclose(state.grad_norm, other.grad_norm, 1e-6)
+
+
+@pytest.mark.parametrize(
+    "implementation", ["auto", pytest.param(KERNELS[0], marks=pytest.mark.kernel)]
+)
+def test_padding_adds_nothing_to_the_norms(implementation):
+    params = draw(0, CROWD if implementation == "auto" else {"a": (7,), "b": (3, 43)})
+    tx = of.adam(0.1, eps=lambda step: 0.0 * step, stats=True, implementation=implementation)
+    new, state = train(tx, params, [params])
+    stats = of.get_stats(state)
+    np.testing.assert_allclose(stats["update_norm"], 0.1 * optax.tree.size(params) ** 0.5, 1e-5)
+    np.testing.assert_allclose(stats["param_norm"], optax.tree.norm(new), 1e-5)
 
 
 @pytest.mark.skipif(not ON_CPU, reason="is about XLA's code for a CPU")

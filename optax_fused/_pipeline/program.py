@@ -40,8 +40,13 @@ class Program(abc.ABC):
 
     @property
     def totals(self) -> tuple[str, ...]:
-        """What it reduces over the leaf. Elements that are all zero must add nothing."""
+        """What it reduces over the leaf."""
         return ()
+
+    @property
+    def totals_need_mask(self) -> bool:
+        """Whether padding of zeros may add to them: without an `eps`, its step is 0 / 0."""
+        return bool(self.totals and self.writes)
 
     @property
     def streams(self) -> tuple[str, ...]:

@@ -29,6 +29,8 @@ class Place(NamedTuple):
     first: int
     #: Pairs `(period, gap)`: after each `period` elements, other shards hold `gap` more.
     gaps: tuple[tuple[int, int], ...]
+    #: For a ragged end, how many of its last elements the totals must leave out.
+    padding: int = 0
 
     @classmethod
     def of(cls, task: Task, shape: Sequence[int]) -> "Place":
@@ -113,6 +115,11 @@ def launch_kernel(
             sums = turn(first, sums)
         else:
             sums = lax.fori_loop(first, first + block.turns, turn, sums)
+        if any(place.padding for place in places):
+            padding = tiles.choose(block.slot, lambda i: jnp.int32(places[i].padding), slots)
+            lane = plgpu.broadcasted_iota(jnp.int32, (launch.tile,), 0, layout=registers)
+            is_real = lane + padding < launch.tile
+            sums = {name: lax.select(is_real, x, jnp.zeros_like(x)) for name, x in sums.items()}
         for i, name in enumerate(program.totals):
             totals[i, block.slot, block.number.astype(jnp.int32)] = reduce(name, sums[name])
 

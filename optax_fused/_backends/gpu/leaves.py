@@ -111,7 +111,8 @@ def run_with_stack(
             ends[i] = len(leaf_of)
             leaf_of.append(i)
             first = size - size % LANES if tasks[i].program.streams else 0
-            places.append(places[i]._replace(first=first))
+            padding = -size % LANES if tasks[i].program.totals_need_mask else 0
+            places.append(places[i]._replace(first=first, padding=padding))
             sources.append(jax.tree.map(_ragged_end, sources[i]))
             # The barrier reads the end before a launch writes the rest, or XLA would copy.
             end = jax.tree.map(_ragged_end, targets[i])
