@@ -73,7 +73,9 @@ def _run_pack(program: Program, table: Table, rows: Array, leaves: list[Leaf]) -
     is_own = owners == lax.broadcasted_iota(jnp.int32, (len(leaves), 1), 0)
     if program.totals_need_mask:
         sizes = np.array([leaf[GRAD].size for leaf in leaves], np.uint32)
-        is_real = lax.broadcasted_iota(jnp.uint32, (1, _LINE), 1) < (sizes[owners] - firsts)[:, None]
+        is_real = (
+            lax.broadcasted_iota(jnp.uint32, (1, _LINE), 1) < (sizes[owners] - firsts)[:, None]
+        )
         terms = {name: jnp.where(is_real, x, 0) for name, x in terms.items()}
     of_lines = {name: reduce(name, x, 1) for name, x in terms.items()}
     # The sums together, as XLA gives each reduction of a reduction its own launch.

@@ -127,5 +127,6 @@ def launch_kernel(
     totals = jnp.zeros(shape, program.dtype) if program.totals else None
     inputs = table, rows if table.names else None, sources, read
     targets, totals, filled = tiles.run(body, launch, interpret, inputs, (targets, totals, filled))
-    found = {name: reduce(name, totals[i], 1) for i, name in enumerate(program.totals)}
+    # Each kind of reduction takes all the totals, so that the sums share a launch.
+    found = {name: reduce(name, totals, 2)[i] for i, name in enumerate(program.totals)}
     return (targets, found), read | filled
