@@ -85,7 +85,7 @@ def test_fsdp(options):
     "name, options, column",
     [
         ("speed", ["--trees", "mlp", "--peers"], "x optax"),
-        ("train_step", ["--small", "--cases", "packed16/bf16/step:Optimizer"], "GiB"),
+        ("train_step", ["--small", "--cases", "packed16/bf16/Optimizer"], "GiB"),
         ("quality", ["--small", "--variants", "packed16+stochastic+sum+average"], "loss"),
         ("race", ["--small", "--steps", 20], "loss"),
         ("small_models", ["--steps", 2], "wall us a step"),

@@ -1,13 +1,13 @@
 """The optimizers that are timed, by name.
 
 A name is `optimizer/parameter dtype/interface`. The optimizer is `optax` or one of our moment
-formats, after `lion-`, `sgd-`, `muon-` or `adabelief-` if it is no AdamW. The interface is `step`
-or `update`. Then come any of `+clip`, `+guards` (clipping and the overflow check), `+accumulate`
-(8 calls), `+ema`, `+offload`, and for ours `+stats`, `+compensated`, `+lax` and `+pallas`.
+formats, after `lion-`, `sgd-`, `muon-` or `adabelief-` if it is no AdamW. The interface is `step`,
+`update`, or our Flax `TrainState` or `Optimizer`. Then come any of `+clip`, `+guards` (clipping and
+the overflow check), `+accumulate` (8 calls), `+ema`, `+offload`, and for ours `+stats`,
+`+compensated`, `+lax` and `+pallas`.
 """
 
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import optax
 
 import optax_fused as of
+from examples.benchmarks.interfaces import INTERFACES, Interface
 
 CYCLE, DECAY = 8, 0.999
 _DTYPES = {"f32": jnp.float32, "bf16": jnp.bfloat16}
@@ -98,7 +99,6 @@ SUITE = {
     "lora": [*BASIC, "lion-optax/f32/update", "lion-float32/f32/step"],
     **dict.fromkeys(("tiny", "resnet50", "vit", "stacked", "experts", "mlp"), BASIC),
 }
-#: Muon's cases, for `speed --muon`.
 MUON_SUITE = {
     "llama1b-hidden": [
         *MUON,
@@ -111,13 +111,35 @@ MUON_SUITE = {
     "gpt2-hidden": [*MUON, "muon-optax/bf16/update"],
     **dict.fromkeys(("stacked", "experts-small", "vit", "odd", "lora-small"), MUON_IN_FLOAT32),
 }
+#: Each feature through each interface, on two trees that nothing is tuned to.
+FEATURES = [
+    f"{rule}{case}{extras}"
+    for rule, moments, extras in (
+        ("lion-", "float8", "+clip"),
+        ("sgd-", "bfloat16", ""),
+        ("adabelief-", "bfloat16", ""),
+        ("muon-", "bfloat16", ""),
+        ("", "packed16", "+clip+accumulate"),
+        ("", "packed16", "+ema"),
+        ("", "packed16", "+clip+stats"),
+        ("", "packed16", "+offload"),
+    )
+    for case, extras in [
+        (BASELINE, extras.removesuffix("+stats")),
+        *((f"{moments}/bf16/{interface}", extras) for interface in INTERFACES),
+    ]
+]
+SUITES = {
+    "main": SUITE,
+    "muon": MUON_SUITE,
+    "features": dict.fromkeys(("unet", "bert-large"), FEATURES),
+}
 
 
 class Case(NamedTuple):
     tx: optax.GradientTransformation
     dtype: Any
-    #: From `(params, state, grads)` to `(params, state)`.
-    step: Callable[[Any, Any, Any], tuple[Any, Any]]
+    interface: Interface
     #: How often a step must read the gradients, if memory on the device is what limits it.
     gradient_reads: int | None
     #: The name of the same work in Optax, in float32.
@@ -170,18 +192,11 @@ def parse(name: str) -> Case:
         }
         tx = ours(1e-3, moments=moments, **options)
 
-    def update(params: Any, state: Any, grads: Any) -> tuple[Any, Any]:
-        updates, state = tx.update(grads, state, params)
-        return optax.apply_updates(params, updates), state
-
-    def step(params: Any, state: Any, grads: Any) -> tuple[Any, Any]:
-        return of.step(tx, grads, state, params)
-
     reads = 2 if {"clip", "guards", "stats"} & {*extras} or moments == "float8" else 1
     return Case(
         tx,
         _DTYPES[dtype],
-        {"step": step, "update": update}[interface],
+        INTERFACES[interface](tx),
         None if {"accumulate", "offload"} & {*extras} or rule == "muon" else reads,
         "+".join([rule + dash + BASELINE, *(extra for extra in extras if extra in _SHARED)]),
     )

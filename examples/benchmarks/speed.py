@@ -19,6 +19,7 @@ from examples.benchmarks.trees import TREES
 Row = dict[str, Any]
 #: Muon's cases compile for longer.
 _CASES_A_PROCESS, _MUON_CASES_A_PROCESS = 4, 1
+_CPU_TREES = ["llama40m", "resnet50", "equal", "tiny"]
 
 
 def _bytes(tree: Any) -> int:
@@ -37,8 +38,9 @@ def _prepare(tree: str, name: str) -> Callable[[], Row]:
     """Compiles a case, and returns the function that times it."""
     case, shapes = cases.parse(name), TREES[tree]
     params = [jax.ShapeDtypeStruct(shape, case.dtype) for shape in shapes]
-    state = jax.tree.map(_placed, jax.eval_shape(case.tx.init, params))
-    step = timing.compile_fresh(case.step, (0, 1), params, state, params)
+    interface, state = case.interface, jax.eval_shape(case.tx.init, params)
+    carried = jax.tree.map(_placed, jax.eval_shape(interface.start, params))
+    step = timing.compile_fresh(interface.step, (0,), carried, params)
     size = sum(map(math.prod, shapes))
 
     def run() -> Row:
@@ -46,10 +48,10 @@ def _prepare(tree: str, name: str) -> Callable[[], Row]:
             return [timing.random_array(seed + i, s, case.dtype) for i, s in enumerate(shapes)]
 
         def advance(carry: Any) -> Any:
-            return step.function(*carry, grads)
+            return step.function(carry, grads)
 
         start, grads = draw(0), draw(len(shapes))
-        wall, carry = timing.wall_ms(advance, (start, case.tx.init(start)))
+        wall, carry = timing.wall_ms(advance, interface.start(start))
         device, launches = timing.device_ms(advance, carry)
         return {
             "tree": tree,
@@ -116,7 +118,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trees", nargs="+", choices=TREES, help="default: what suits the device")
     parser.add_argument("--cases", nargs="+", help=cases.__doc__)
-    parser.add_argument("--muon", action="store_true", help="Muon's trees and cases")
+    parser.add_argument("--suite", choices=cases.SUITES, default="main", help="trees and cases")
     parser.add_argument("--peers", nargs="*", choices=TREES, help="trees to time PyTorch on")
     parser.add_argument(
         "--jobs", type=int, default=1, help="processes that compile at once, on a GPU"
@@ -126,18 +128,17 @@ def main() -> None:
 
     # Every few cases have a process of their own, and this one stays off the device.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    with _workers(1) as pool:
-        on_cpu = not args.trees and pool.submit(jax.default_backend).result() == "cpu"
-    suite = cases.MUON_SUITE if args.muon else cases.SUITE
-    trees = args.trees or (["llama40m", "resnet50", "equal", "tiny"] if on_cpu else list(suite))
+    suite, is_muon = cases.SUITES[args.suite], args.suite == "muon"
+    trees = args.trees or list(suite)
+    if not args.trees and args.suite == "main":
+        with _workers(1) as pool:
+            trees = _CPU_TREES if pool.submit(jax.default_backend).result() == "cpu" else trees
 
-    each = _MUON_CASES_A_PROCESS if args.muon else _CASES_A_PROCESS
+    each = _MUON_CASES_A_PROCESS if is_muon else _CASES_A_PROCESS
     batches = [
         (tree, names[first : first + each])
         for tree in trees
-        for names in [
-            args.cases or suite.get(tree, cases.MUON_IN_FLOAT32 if args.muon else cases.BASIC)
-        ]
+        for names in [args.cases or suite.get(tree, [*suite.values()][-1])]
         for first in range(0, len(names), each)
     ]
     rows: list[Row] = []

@@ -10,12 +10,9 @@ from typing import Any
 
 import jax
 import optax
-from flax import nnx
 
-import optax_fused.flax as fused
 from examples.benchmarks import cases, gpt, timing
 
-#: Cases as in `cases`. After a colon, the Flax wrapper that takes the step.
 CASES = [
     cases.BASELINE,
     "float32/f32/step",
@@ -24,44 +21,22 @@ CASES = [
     "packed16/f32/step+pallas",
     "packed16/bf16/update",
     "packed16/bf16/step",
-    "packed16/bf16/step:TrainState",
-    "packed16/bf16/step:Optimizer",
+    "packed16/bf16/TrainState",
+    "packed16/bf16/Optimizer",
     "optax/f32/update+accumulate",
     "float32/f32/step+accumulate",
     "packed16/bf16/step+accumulate",
 ]
 
 
-class _Module(nnx.Module):
-    def __init__(self, params: Any) -> None:
-        self.params = nnx.data(jax.tree.map(nnx.Param, params))
-
-
 def _trainer(name: str) -> tuple[Callable[[Any], Any], Callable[[Any, Any], Any]]:
     """How to make what a step carries from float32 parameters, and the step."""
-    name, _, wrapper = name.partition(":")
     case = cases.parse(name)
-
-    def start(params: Any) -> Any:
-        params = optax.tree.cast(params, case.dtype)
-        if wrapper == "TrainState":
-            return fused.TrainState.create(apply_fn=None, params=params, tx=case.tx)
-        if wrapper == "Optimizer":
-            model = _Module(params)
-            return model, fused.Optimizer(model, case.tx, wrt=nnx.Param)
-        return params, case.tx.init(params)
-
-    def step(carry: Any, tokens: jax.Array) -> Any:
-        if wrapper == "TrainState":
-            return carry.apply_gradients(grads=jax.grad(gpt.loss)(carry.params, tokens))
-        if wrapper == "Optimizer":
-            model, optimizer = carry
-            grads = nnx.grad(lambda model: gpt.loss(nnx.as_pure(model.params), tokens))(model)
-            optimizer.update(model, grads)
-            return model, optimizer
-        return case.step(*carry, jax.grad(gpt.loss)(carry[0], tokens))
-
-    return start, step
+    start, params, step = case.interface
+    return (
+        lambda first: start(optax.tree.cast(first, case.dtype)),
+        lambda carry, tokens: step(carry, jax.grad(gpt.loss)(params(carry), tokens)),
+    )
 
 
 def main() -> None:
@@ -92,7 +67,7 @@ def main() -> None:
         size = (memory.argument_size_in_bytes + memory.temp_size_in_bytes) / 2**30
         device = timing.device_ms(advance, carry)[0]
         rows.append({"case": name, "wall ms": wall, "device ms": device, "GiB": size})
-        baseline = cases.parse(name.partition(":")[0]).baseline
+        baseline = cases.parse(name).baseline
         if other := next((row for row in rows if row["case"] == baseline), None):
             rows[-1] |= {"x speed": other["wall ms"] / wall, "x less memory": other["GiB"] / size}
     timing.print_table(rows)

@@ -1,5 +1,7 @@
 """The parameter shapes of the models that the benchmarks time."""
 
+import itertools
+
 Shapes = list[tuple[int, ...]]
 
 
@@ -38,6 +40,16 @@ def _experts(layers: int = 8, experts: int = 16, width: int = 1024) -> Shapes:
     return [(32000, width), *layer * layers]
 
 
+def _unet() -> Shapes:
+    """At each width, two convolutions with biases, and a projection of the time step."""
+    widths = [3, 24, 48, 96, 192, 96, 48, 24]
+    return [
+        shape
+        for before, width in itertools.pairwise(widths)
+        for shape in ((3, 3, before, width), (width,), (3, 3, width, width), (width,), (64, width))
+    ]
+
+
 _VIT_ENDS: Shapes = [(16, 16, 3, 768), (1, 1, 768), (1, 197, 768), (768, 1000), (1000,)]
 
 TREES: dict[str, Shapes] = {
@@ -50,6 +62,8 @@ TREES: dict[str, Shapes] = {
     "stacked": [(32000, 1024), (1024,), *((24, *s) for s in _llama_layer(1024, 256, 4096))],
     "experts": _experts(),
     "mlp": [(784, 512), (512,), (512, 10), (10,)],
+    "unet": _unet(),
+    "bert-large": [(30522, 1024), (512, 1024), (2, 1024), *_encoder_layer(1024) * 24],
     # Llama's proportions at a size for a CPU.
     "llama40m": _llama(16384, 512, 128, 2048, 8),
     "equal": [(1024, 1024)] * 16,
