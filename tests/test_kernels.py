@@ -238,13 +238,15 @@ def gpu(monkeypatch):
 
 @pytest.mark.skipif(not HAS_GPU_KERNEL, reason="needs the GPU kernel")
 def test_auto_on_a_gpu(gpu):
-    def calls(shape, dtype, interface="step", platform="cuda", **options):
-        params = [jax.ShapeDtypeStruct(shape, dtype)]
+    def calls(shape, dtype, interface="step", platform="cuda", leaves=1, **options):
+        params = [jax.ShapeDtypeStruct(shape, dtype)] * leaves
         return kernel_calls(lowered_text(of.adamw(0.1, **options), params, platform, interface))
 
     gpu("NVIDIA H100", 9.0)
     large = 2048, 2048
-    assert calls(large, "bfloat16") == calls((1024,), "float32") == 1
+    assert calls(large, "bfloat16") == calls((256, 256), "float32") == 1
+    assert calls((1024,), "float32", leaves=4) == 0
+    assert calls((1024,), "float32", "update", leaves=32) == 1
     assert calls(large, "bfloat16", clip_norm=1.0) == 2
     assert calls(large, "float32", stats=True) == 1
     # A cycle's first call, its middle ones and its last.
