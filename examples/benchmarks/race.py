@@ -24,15 +24,17 @@ def _clipped(tx: optax.GradientTransformation) -> optax.GradientTransformation:
     return optax.chain(optax.clip_by_global_norm(1.0), tx)
 
 
-def _adamw(rate: Any) -> optax.GradientTransformation:
-    return _clipped(optax.adamw(rate, b2=0.95, weight_decay=0.1, mask=gpt.matrices))
-
-
+_ADAMW: dict[str, Any] = {"b2": 0.95, "weight_decay": 0.1, "mask": gpt.matrices}
+_ADAMW_RATES, _MUON_RATES = (3e-4, 8e-4, 2e-3), (1e-3, 3e-3, 9e-3)
 #: Each optimizer from its schedule, and its peak rates.
 RUNNERS: dict[str, tuple[Callable[[Any], Any], tuple[float, ...]]] = {
-    "optax.adamw": (_adamw, (3e-4, 8e-4, 2e-3)),
-    "optax.contrib.muon": (lambda x: _clipped(optax.contrib.muon(x, **MUON)), (1e-3, 3e-3, 9e-3)),
-    "optax_fused.muon": (lambda x: of.muon(x, clip_norm=1.0, **MUON), (1e-3, 3e-3, 9e-3)),
+    "optax.adamw": (lambda x: _clipped(optax.adamw(x, **_ADAMW)), _ADAMW_RATES),
+    "optax_fused.adamw": (
+        lambda x: of.adamw(x, clip_norm=1.0, moments="packed16", **_ADAMW),
+        _ADAMW_RATES,
+    ),
+    "optax.contrib.muon": (lambda x: _clipped(optax.contrib.muon(x, **MUON)), _MUON_RATES),
+    "optax_fused.muon": (lambda x: of.muon(x, clip_norm=1.0, **MUON), _MUON_RATES),
 }
 _POINTS = 20
 
@@ -81,7 +83,7 @@ def race(runs: dict[str, Any]) -> list[dict[str, Any]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=300, help=f"a multiple of {_POINTS}")
+    parser.add_argument("--steps", type=int, default=200, help=f"a multiple of {_POINTS}")
     parser.add_argument("--small", action="store_true", help="a toy model, to try the script")
     parser.add_argument("--json", type=Path, help="where to write the results")
     args = parser.parse_args()
