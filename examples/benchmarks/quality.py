@@ -142,7 +142,7 @@ def main() -> None:
             for variant in variants[1:]
         ]
         state = optimizer(args.rule, baseline, size).init(first)
-        _, shared, state = exact(tokens, first, state, 0, size.shared_steps)
+        _, shared, state = jax.block_until_ready(exact(tokens, first, state, 0, size.shared_steps))
         for variant, compiling in zip(variants, [None, *later], strict=True):
             params = cast(variant, shared)
             own = of.convert_state(state, optimizer(args.rule, variant, size), params)
