@@ -1,5 +1,6 @@
 """Eight virtual CPU devices, cached compilations, and seeded property tests."""
 
+import gc
 import os
 from pathlib import Path
 
@@ -8,6 +9,12 @@ import jax
 
 # Several test processes share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# Compiling is most of the suite's time, and XLA's older code generator takes half as long. Newer
+# versions lack it, so CI checks the arithmetic under the usual one there.
+if jax.__version_info__ == (0, 10, 2):
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
+# Tracing makes many objects, and few cycles.
+gc.set_threshold(100_000)
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_default_matmul_precision", "highest")
 jax.config.update("jax_compilation_cache_dir", str(Path(__file__).parent.parent / ".jax_cache"))

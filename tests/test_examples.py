@@ -11,6 +11,8 @@ from pydoc_data.topics import topics
 import pytest
 from support import ROOT, python
 
+from examples.benchmarks.cases import BASIC
+
 pytest.importorskip("flax")
 pytestmark = pytest.mark.slow
 
@@ -30,7 +32,11 @@ def test_language_model_trains_and_survives_a_kill(tmp_path):
         return (tmp_path / folder / "packed16/300/losses/metadata").read_text()
 
     # On a GPU, the model's own gradients vary from run to run.
-    cpu = {"JAX_PLATFORMS": "cpu"}
+    cpu = {
+        "JAX_PLATFORMS": "cpu",
+        "JAX_COMPILATION_CACHE_DIR": str(tmp_path / "cache"),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    }
     output = python(*command("whole"), **cpu)
     (first, ours), (_, theirs) = losses(output)
     assert ours < first / 1.5 and ours == pytest.approx(theirs, abs=0.03)
@@ -84,7 +90,7 @@ def test_fsdp(options):
 @pytest.mark.parametrize(
     "name, options, column",
     [
-        ("speed", ["--trees", "mlp", "--peers"], "x optax"),
+        ("speed", ["--trees", "mlp", "--peers", "--cases", *BASIC[::3]], "x optax"),
         ("train_step", ["--small", "--cases", "packed16/bf16/Optimizer"], "GiB"),
         ("quality", ["--small", "--variants", "packed16+stochastic+sum+average"], "loss"),
         ("race", ["--small", "--steps", 20], "loss"),

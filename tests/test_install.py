@@ -31,4 +31,4 @@ def test_installs_and_trains(source, tmp_path):
     python("-m", "venv", "--without-pip", tmp_path / "env")
     clean = tmp_path / "env" / ("Scripts/python.exe" if sys.platform == "win32" else "bin/python")
     python("-m", "pip", "--python", clean, "install", "--no-compile", requirement)
-    assert float(python("-c", PROGRAM, cwd=tmp_path, executable=clean)) < 0.05
+    assert float(python("-c", PROGRAM, cwd=tmp_path, executable=clean, XLA_FLAGS="")) < 0.05
