@@ -6,6 +6,7 @@ from pathlib import Path
 
 import hypothesis
 import jax
+import pytest
 
 # Several test processes share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -29,3 +30,16 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--optimized", action="store_true", help="optimize every test's CPU code")
+
+
+@pytest.fixture(autouse=True)
+def compile_quickly(request, monkeypatch):
+    """On a CPU, skips LLVM's passes unless a test needs them. XLA's own still run."""
+    needed = request.config.getoption("--optimized") or request.node.get_closest_marker("optimized")
+    skip = jax.default_backend() == "cpu" and not needed
+    jax.config.update("jax_disable_most_optimizations", skip)
+    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", str(skip))

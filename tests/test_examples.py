@@ -65,6 +65,7 @@ def test_language_model_with_muon(tmp_path):
 
 
 @pytest.mark.download
+@pytest.mark.optimized
 @pytest.mark.parametrize("options, megabytes", [([], 820), (["--lora", 4, "--rate", 1e-3], 3)])
 def test_finetune_gpt2(options, megabytes, tmp_path):
     text, saved = tmp_path / "manual.txt", tmp_path / "tuned.msgpack"

@@ -21,6 +21,8 @@ from support import (
 
 import optax_fused as of
 
+pytestmark = pytest.mark.optimized
+
 WIDTH, STEPS = 512, 6000
 IN_RANGE, OUT_OF_RANGE = (1e-9, 1e-3, 1e7), (1e-20, 1e-12, 1e8, 1e9, 1e15)
 
@@ -39,6 +41,11 @@ def streams(t):
 
 
 @functools.cache
+def all_streams():
+    return jax.jit(jax.vmap(lambda t: jnp.stack([*streams(t).values()])))(jnp.arange(STEPS))
+
+
+@functools.cache
 def compare_updates(moments, amsgrad):
     """From `(b2, scale)` to each stream's updates over the last 500 steps, beside float32's.
 
@@ -46,22 +53,22 @@ def compare_updates(moments, amsgrad):
     """
 
     @jax.jit
-    def run(b2, scale):
+    def run(b2, scale, streams):
         both = [of.scale_by_adam(b2=b2, moments=m, amsgrad=amsgrad) for m in (moments, "float32")]
 
-        def body(states, t):
-            grads = jnp.stack([*streams(t).values()]) * scale
+        def body(states, grads):
+            grads = grads * scale
             pairs = [tx.update([*grads], state) for tx, state in zip(both, states, strict=True)]
             narrow, exact = (jnp.stack(updates) for updates, _ in pairs)
             return [state for _, state in pairs], jnp.stack(
                 [narrow**2, exact**2, narrow * exact]
             ).sum(-1)
 
-        start = [tx.init([*streams(0).values()]) for tx in both]
-        return jax.lax.scan(body, start, jnp.arange(STEPS))[1][-500:].sum(0)
+        start = [tx.init([*streams[0]]) for tx in both]
+        return jax.lax.scan(body, start, streams)[1][-500:].sum(0)
 
     def compare(b2, scale):
-        narrow, exact, product = np.asarray(run(b2, scale), np.float64)
+        narrow, exact, product = np.asarray(run(b2, scale, all_streams()), np.float64)
         return np.sqrt(narrow / exact), product / np.sqrt(narrow * exact + 1e-300)
 
     return compare

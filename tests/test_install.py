@@ -5,7 +5,7 @@ import sys
 import pytest
 from support import ROOT, python
 
-pytestmark = [pytest.mark.slow, pytest.mark.download]
+pytestmark = [pytest.mark.slow, pytest.mark.download, pytest.mark.optimized]
 
 PROGRAM = """
 import importlib.resources, importlib.util

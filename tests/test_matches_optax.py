@@ -23,6 +23,8 @@ from support import (
 
 import optax_fused as of
 
+pytestmark = pytest.mark.optimized
+
 shapes = st.lists(st.integers(1, 13), max_size=3).map(tuple)
 numbers = st.fixed_dictionaries(
     {

@@ -18,6 +18,8 @@ from support import (
 
 import optax_fused as of
 
+pytestmark = pytest.mark.optimized
+
 SHAPES = {"small": (7,), "vector": (4096,), "matrix": (257, 515)}
 each_dtype = pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 

@@ -10,6 +10,8 @@ from support import assert_close, assert_same_bits, draw, each_interface, gradie
 import optax_fused as of
 from optax_fused._formats import minifloat
 
+pytestmark = pytest.mark.optimized
+
 each_dtype = pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 
 
