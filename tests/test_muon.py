@@ -136,6 +136,23 @@ def first_direction(grad, **options):
     return -np.asarray(train(tx, jnp.zeros(grad.shape), [jnp.asarray(grad, jnp.float32)])[0])
 
 
+@pytest.mark.optimized
+@pytest.mark.parametrize(
+    "dtype, coefficients, preconditioning, error",
+    [
+        ("float32", "standard", "frobenius", 1e-4),
+        ("float32", "polar_express", "spectral", 1e-5),
+        ("float16", "polar_express", "frobenius", 0.01),
+        ("bfloat16", "polar_express", "frobenius", 0.05),
+    ],
+)
+def test_rounding_errors_do_not_grow_over_many_steps(dtype, coefficients, preconditioning, error):
+    grad = draw(0, {"w": (128, 48)})["w"]
+    options = {"ns_coeffs": coefficients, "ns_dtype": dtype, "preconditioning": preconditioning}
+    expected = exact(grad, newton_schulz.schedule(coefficients, 24))
+    assert_close(first_direction(grad, ns_steps=24, **options), expected, error)
+
+
 def test_polar_express_is_its_papers_algorithm():
     rows = newton_schulz._POLAR_EXPRESS
     # Each polynomial maps what the last has left to an interval about 1, from [0.001, 1] on.
@@ -258,8 +275,8 @@ def test_each_platform_has_its_dtype(platform, dtype):
     text = traced.lower(lowering_platforms=(platform,)).as_text()
     products = [line for line in text.splitlines() if "dot_general" in line]
     assert all(f"x{dtype}>, tensor<" in line for line in products)
-    # The Gram form has two products that read the oblong matrix for each of its two runs.
-    assert sum("8x20" in line for line in products) == (4 if platform == "cuda" else 10)
+    # Two products read the oblong matrix: in each of the Gram form's two runs, or in a loop.
+    assert sum("8x20" in line for line in products) == (4 if platform == "cuda" else 2)
 
 
 def test_batches_keep_within_their_bound(monkeypatch):
@@ -363,6 +380,18 @@ def test_the_product_kernel_matches_its_reference(dtype, tall):
     square = reference.gram(gram, False)
     expected = reference.grow(wide, square.astype(jnp.float32), -0.3)
     assert_close(kernel.grow(gram, square, -0.3), expected, step)
+
+
+@needs_kernel
+@pytest.mark.kernel
+def test_the_product_kernel_runs_in_the_standard_forms_loop():
+    x = draw(0, {"x": (1, 256, 256)}, jnp.bfloat16, newton_schulz.GAIN / 256)["x"]
+    steps = newton_schulz.schedule("polar_express", 2)
+    found, expected = (
+        newton_schulz.iterate(x, steps, own)
+        for own in (products.KernelProducts(interpret=ON_CPU), products.LaxProducts())
+    )
+    assert_close(found, expected, 2 * float(jnp.finfo(x.dtype).eps))
 
 
 @needs_kernel

@@ -38,20 +38,21 @@ def on_one_device():
 
 
 def collectives_between_products(text):
-    """The collectives that both depend on a product and lead to one."""
-    lines = re.findall(r"(%\S+) = .*? ([\w-]+)\((.*)", text[text.index("\nENTRY") :])
+    """The collectives that sit in a loop, or both depend on a product and lead to one."""
+    inner, entry = (
+        re.findall(r"(%\S+) = .*? ([\w-]+)\((.*)", part) for part in text.split("\nENTRY")
+    )
     holders = {m[1] for m in re.finditer(r"^(%\S+) \(.*?^\}", text, re.S | re.M) if " dot(" in m[0]}
-    reads = {name: set(re.findall(r"%[\w.-]+", rest)) for name, _, rest in lines}
-    dots = {name for name, op, _ in lines if op == "dot" or reads[name] & holders}
+    reads = {name: set(re.findall(r"%[\w.-]+", rest)) for name, _, rest in entry}
+    dots = {name for name, op, _ in entry if op == "dot" or reads[name] & holders}
     after, before = set(dots), set(dots)
     for name in reads:
         after |= {name} if reads[name] & after else set()
     for name in reversed(reads):
         before |= reads[name] if name in before else set()
     assert dots
-    return [
-        op for name, op, _ in lines if name in after & before and re.match("all-|coll|reduce-s", op)
-    ]
+    between = inner + [line for line in entry if line[0] in after & before]
+    return [op for _, op, _ in between if re.match("all-|coll|reduce-s", op)]
 
 
 @pytest.mark.parametrize(

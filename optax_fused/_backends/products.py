@@ -31,7 +31,7 @@ class LaxProducts:
     def gram(self, x: Array, tall: bool) -> Array:
         return x.mT.conj() @ x if tall else x @ x.mT.conj()
 
-    def grow(self, a: Array, b: Array, weight: float) -> Array:
+    def grow(self, a: Array, b: Array, weight: Any) -> Array:
         if a.dtype == jnp.float16 and abs(weight) >= _LEAST_WEIGHT:
             # XLA would add in a pass of its own. Rounding the diagonal makes the factors commute
             # less well, so the transposition matters: two calls give `h' R h`, and not `R h h`.
@@ -53,8 +53,8 @@ class KernelProducts:
     def gram(self, x: Array, tall: bool) -> Array:
         return self._product(x, x, np.array([0, 1], np.float32), tall=tall)
 
-    def grow(self, a: Array, b: Array, weight: float) -> Array:
-        return self._product(a, b, np.array([1, weight], np.float32), tall=False)
+    def grow(self, a: Array, b: Array, weight: Any) -> Array:
+        return self._product(a, b, jnp.array([1, weight], np.float32), tall=False)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 Coefficients = tuple[float, float, float]
 
@@ -86,8 +86,8 @@ class Products(Protocol):
     def gram(self, x: Array, tall: bool) -> Array:
         """`x x'`, or `x' x` if `tall`."""
 
-    def grow(self, a: Array, b: Array, weight: float) -> Array:
-        """`a + weight * a b`, for `a` and `b` that commute."""
+    def grow(self, a: Array, b: Array, weight: Any) -> Array:
+        """`a + weight * a b`, for `a` and `b` that commute. In float16, `weight` is a float."""
 
 
 def matmul(a: Array, b: Array) -> Array:
@@ -126,23 +126,40 @@ def _take_run(x: Array, run: Sequence[Coefficients], products: Products) -> Arra
     a, b, c = run[-1]
     weight, gain = b / a / scale, math.prod(a for a, _, _ in run)
     q = products.grow(r, r, c / b / scale)
-    # Only float16 is fine enough to hold the identity on the diagonal, which spares a pass.
-    if x.dtype != jnp.float16:
-        moved = (matmul(x, q) if tall else matmul(q, x)) * weight
-        return (gain * (moved + x.astype(moved.dtype))).astype(x.dtype)
     q = with_identity(q, 1 / weight)
     for z, own_weight in factors:
         q = products.grow(q, z, own_weight)
     return (x @ q if tall else q.mT @ x) * (gain * weight)
 
 
+def _take_steps(x: Array, steps: Sequence[Coefficients], products: Products) -> Array:
+    """The standard form, which adds `x` to its product.
+
+    It is a loop so that each `x` is stored. Otherwise XLA redoes the chain of sums for every
+    reader, and copies that round differently drift apart by a factor of `a` in each step.
+    """
+    tall, wide = x.shape[1] > x.shape[2], jnp.promote_types(x.dtype, jnp.float32)
+
+    def step(x: Array, factors: Array) -> tuple[Array, None]:
+        gain, weight, inner_weight = factors
+        r = products.gram(x, tall)
+        q = products.grow(r, r, inner_weight)
+        moved = (matmul(x, q) if tall else matmul(q, x)) * weight
+        return (gain * (moved + x.astype(wide))).astype(x.dtype), None
+
+    factors = [(a, b / a / GAIN**2, c / b / GAIN**2) for a, b, c in steps]
+    return lax.scan(step, x, jnp.array(factors, wide))[0]
+
+
 def iterate(x: Array, steps: Sequence[Coefficients], products: Products) -> Array:
     """Maps a batch of matrices to their orthogonal factors, both stored `GAIN` times larger."""
+    # A run holds the identity on a diagonal, which spares a pass. In bfloat16 that is too coarse
+    # and the Gram form diverges, and float32 is to give Optax's numbers.
+    if x.dtype != jnp.float16:
+        return _take_steps(x, steps, products)
     # Within a run, a step costs three more small products, and saves two large ones.
     short, long = sorted(x.shape[1:])
     saves = 3 * products.cost * short < (products.cost + 1) * long
-    # In bfloat16 the Gram form diverges, and float32 is to give Optax's numbers.
-    is_gram = saves and x.dtype == jnp.float16
-    for run in _runs(steps) if is_gram else ([step] for step in steps):
+    for run in _runs(steps) if saves else ([step] for step in steps):
         x = _take_run(x, run, products)
     return x
