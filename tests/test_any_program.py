@@ -4,6 +4,7 @@ import collections
 import contextlib
 import dataclasses
 import enum
+import functools
 import importlib.util
 
 import jax
@@ -86,28 +87,33 @@ FLAGS = {
 }
 
 
+MIXED = draw(0, dtype={"bias": "float32", "kernel": "bfloat16"})
+
+
+def use_every_function(params=MIXED):
+    grads = gradients(params, 2)
+    rate = of.schedules.warmup_cosine(0.1, 0.2, 1, 9)
+    own = of.adamw(rate, moments="float8", clip_norm=np.inf, accumulate=2, ema=0.5, stats=True)
+    results = []
+    for tx in optax.chain(own, optax.scale(0.5)), optax.chain(optax.identity(), of.lion(0.1)):
+        state = of.set_hyperparams(tx.init(params), b1=0.5)
+        result, state = train(tx, params, grads, state=state, skip=False)
+        state = of.convert_state(state, tx, params)
+        found = of.get_stats(state), of.get_hyperparams(state), of.get_moments(state)[0]["bias"]
+        results.append((result["bias"], found[0]["count"], *found[1:]))
+    return results
+
+
+without_flags = functools.cache(use_every_function)
+
+
 @pytest.mark.parametrize("name", FLAGS)
 def test_debugging_flags(name):
-    params = draw(0, dtype={"bias": "float32", "kernel": "bfloat16"})
-    grads = gradients(params, 2)
-
-    def run():
-        rate = of.schedules.warmup_cosine(0.1, 0.2, 1, 9)
-        own = of.adamw(rate, moments="float8", clip_norm=np.inf, accumulate=2, ema=0.5, stats=True)
-        results = []
-        for tx in optax.chain(own, optax.scale(0.5)), optax.chain(optax.identity(), of.lion(0.1)):
-            state = of.set_hyperparams(tx.init(params), b1=0.5)
-            result, state = train(tx, params, grads, state=state, skip=False)
-            state = of.convert_state(state, tx, params)
-            found = of.get_stats(state), of.get_hyperparams(state), of.get_moments(state)[0]["bias"]
-            results.append((result["bias"], found[0]["count"], *found[1:]))
-        return results
-
-    expected = run()
+    expected = without_flags()
     with contextlib.ExitStack() as stack:
         for flag in FLAGS[name]():
             stack.enter_context(flag)
-        actual = run()
+        actual = use_every_function()
     assert_close(actual, expected, 1e-5 if name != "values without jit" else 0.07)
 
 

@@ -14,6 +14,7 @@ CROWD = {f"small{i}": [(), (7,), (3, 43), (128,)][i % 4] for i in range(32)}
 LARGE = {"matrix": (130, 140), "vector": (20_000,)}
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize(
     "interface, name, dtype, options",
     [

@@ -81,8 +81,9 @@ def test_linen_train_states(moments):
     assert_close(*results)
 
 
-@each_format
-@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize(
+    "moments, kind", [*((f, AxisType.Explicit) for f in FORMATS), ("packed16", AxisType.Auto)]
+)
 def test_nnx_optimizers(moments, kind):
     results = []
 

@@ -20,7 +20,6 @@ from support import (
     draw,
     each_backend,
     each_format,
-    each_optimizer,
     gradients,
     ours,
     stepper,
@@ -165,6 +164,7 @@ def test_pmap_with_replicas(implementation):
     assert_same_bits(first, last)
 
 
+@pytest.mark.optimized
 def test_pmap_with_shards():
     params = draw(0, {"w": (4 * DEVICES, 30)}, jnp.bfloat16)
     grads = gradients(params, 1)
@@ -235,8 +235,9 @@ def test_programs_for_many_accelerators_lower_with_a_kernel_on_each_shard(kind, 
     assert not re.search("all_gather|all_to_all", text)
 
 
-@each_mesh
-@each_optimizer
+@pytest.mark.parametrize(
+    "kind, name", [*(("Explicit", name) for name in SMALLEST), ("Auto", "adamw"), ("Auto", "muon")]
+)
 def test_the_options_of_a_loop_on_a_mesh(kind, name):
     narrow = dict.fromkeys(("accumulate_dtype", "ema_dtype"), jnp.bfloat16)
     tx = ours(

@@ -103,6 +103,7 @@ def test_step_is_update_and_apply_for_any_transformation(tx):
     assert_close(*(train(tx, params, gradients(params), way) for way in ("step", "update")))
 
 
+@pytest.mark.optimized
 @each_format
 @pytest.mark.parametrize("rounding", ["stochastic", "nearest", "compensated"])
 def test_both_interfaces_give_the_same_bits(moments, rounding):
