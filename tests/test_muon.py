@@ -368,6 +368,7 @@ needs_kernel = pytest.mark.skipif(not HAS_GPU_KERNEL, reason="needs the GPU kern
 
 @needs_kernel
 @pytest.mark.kernel
+@pytest.mark.optimized
 @pytest.mark.parametrize("dtype, tall", [(jnp.float16, False), (jnp.bfloat16, True)])
 def test_the_product_kernel_matches_its_reference(dtype, tall):
     kernel, reference = products.KernelProducts(interpret=ON_CPU), products.LaxProducts()
@@ -384,6 +385,7 @@ def test_the_product_kernel_matches_its_reference(dtype, tall):
 
 @needs_kernel
 @pytest.mark.kernel
+@pytest.mark.optimized
 def test_the_product_kernel_runs_in_the_standard_forms_loop():
     x = draw(0, {"x": (1, 256, 256)}, jnp.bfloat16, newton_schulz.GAIN / 256)["x"]
     steps = newton_schulz.schedule("polar_express", 2)
@@ -396,6 +398,7 @@ def test_the_product_kernel_runs_in_the_standard_forms_loop():
 
 @needs_kernel
 @pytest.mark.kernel
+@pytest.mark.optimized
 @pytest.mark.parametrize(
     "interface, shape, options",
     [
