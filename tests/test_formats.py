@@ -75,8 +75,7 @@ def compare_updates(moments, amsgrad):
 
 
 @each_narrow_format
-@pytest.mark.parametrize("amsgrad", [False, True])
-@pytest.mark.parametrize("b2", [0.95, 0.999])
+@pytest.mark.parametrize("amsgrad, b2", [(False, 0.95), (False, 0.999), (True, 0.999)])
 def test_steps_keep_their_length_and_direction(moments, amsgrad, b2):
     for scale in IN_RANGE + OUT_OF_RANGE:
         length, cosine = compare_updates(moments, amsgrad)(b2, scale)

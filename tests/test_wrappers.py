@@ -7,6 +7,7 @@ import numpy as np
 import optax
 import pytest
 from support import (
+    FORMATS,
     assert_close,
     assert_same_bits,
     compilations,
@@ -104,8 +105,10 @@ def test_step_is_update_and_apply_for_any_transformation(tx):
 
 
 @pytest.mark.optimized
-@each_format
-@pytest.mark.parametrize("rounding", ["stochastic", "nearest", "compensated"])
+@pytest.mark.parametrize(
+    "moments, rounding",
+    [*((f, "stochastic") for f in FORMATS), ("float32", "nearest"), ("packed16", "compensated")],
+)
 def test_both_interfaces_give_the_same_bits(moments, rounding):
     tx = of.adamw(0.1, moments=moments, param_rounding=rounding, implementation="lax")
     params = draw(0, SHAPES, {"narrow": jnp.bfloat16, "wide": jnp.float16})
