@@ -174,7 +174,7 @@ def scanned(tx, interface):
 )
 def test_a_scan_may_feed_the_kernel_and_collect_its_results(interface, name, moments):
     tx = ours(name, moments=moments, implementation="pallas")
-    params = draw(0, dict.fromkeys("ab", (16, 256)))
+    params = draw(0, {"a": (16, 256), "b": (16, 256), "large": (2048, 2048)})
     grads = gradients(params)
     last, each = scanned(tx, interface)(params, jax.tree.map(lambda *xs: jnp.stack(xs), *grads))
     before, step = (params, tx.init(params)), stepper(tx, interface)
