@@ -12,7 +12,18 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from support import assert_close, assert_same_bits, draw, gradients, python, train
+from support import (
+    SMALLEST,
+    assert_close,
+    assert_same_bits,
+    draw,
+    each_optimizer,
+    gradients,
+    ours,
+    python,
+    stepper,
+    train,
+)
 
 import optax_fused as of
 
@@ -115,6 +126,17 @@ def test_debugging_flags(name):
             stack.enter_context(flag)
         actual = use_every_function()
     assert_close(actual, expected, 1e-5 if name != "values without jit" else 0.07)
+
+
+@each_optimizer
+@pytest.mark.parametrize("flags", ["strict", "checks"])
+def test_every_optimizer_traces_under_the_flags(name, flags):
+    tx = ours(name, moments=SMALLEST[name], clip_norm=1.0)
+    with contextlib.ExitStack() as stack:
+        for flag in FLAGS[flags]():
+            stack.enter_context(flag)
+        new, _ = stepper(tx).eval_shape(MIXED, jax.eval_shape(tx.init, MIXED), MIXED)
+    assert jax.tree.map(lambda x: x.dtype, new) == jax.tree.map(lambda x: x.dtype, MIXED)
 
 
 def test_a_jitted_step_transfers_nothing():

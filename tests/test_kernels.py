@@ -299,6 +299,15 @@ def test_auto_on_a_gpu(gpu):
         calls(large, "bfloat16", implementation="pallas")
 
 
+@pytest.mark.skipif(not HAS_GPU_KERNEL, reason="needs the GPU kernels")
+@pytest.mark.parametrize("name", ["adamw", "muon"])
+def test_the_kernels_pass_the_check_for_leaks(gpu, name):
+    gpu("NVIDIA H100", 9.0)
+    params = [jax.ShapeDtypeStruct((512, 512), "bfloat16")] * 2
+    with jax.checking_leaks(), jax.enable_checks(True):
+        assert kernel_calls(lowered_text(ours(name, stats=True), params, "cuda"))
+
+
 @pytest.mark.parametrize("platform", ["cpu", "tpu", "cuda"])
 def test_lax_takes_its_form_from_the_target_and_not_from_the_host(gpu, platform):
     params = [jax.ShapeDtypeStruct((512, 384), "bfloat16")]

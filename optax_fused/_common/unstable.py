@@ -37,7 +37,9 @@ def _lower(platform: str | None, ctx: Any, *flat: Any, choose: Any, tree: Any, o
     # Kernels refuse the types of a `shard_map`'s values, which no longer matter here.
     avals_in, avals_out = [*map(_plain, ctx.avals_in)], [*map(_plain, ctx.avals_out)]
     rule = mlir.lower_fun(lambda *flat: jax.tree.leaves(function(*tree.unflatten(flat))))
-    return rule(ctx.replace(avals_in=avals_in, avals_out=avals_out), *flat)
+    # JAX's check takes the references that any kernel's branches close over for leaks.
+    with jax.check_tracer_leaks(False):
+        return rule(ctx.replace(avals_in=avals_in, avals_out=avals_out), *flat)
 
 
 def _run_eagerly(*flat: Any, **params: Any) -> Any:

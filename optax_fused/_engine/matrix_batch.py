@@ -78,10 +78,10 @@ def _transform(stage: _Stage, xs: list[Array], guards: Array) -> list[Array]:
     def in_(dtype: np.dtype) -> Any:
         return jax.jit(functools.partial(_transform_in, dtype, stage))
 
-    def by_platform(*args: Any) -> Any:
+    def by_platform(xs: list[Array], guards: Array) -> Any:
         platforms = "cuda", "rocm", "tpu", "default"
         on = {name: in_(stage.rule.matrix_dtype(name, xs[0].dtype)) for name in platforms}
-        return lax.platform_dependent(*args, **on)
+        return lax.platform_dependent(xs, guards, **on)
 
     return dispatch.with_tangents(by_platform, in_(xs[0].dtype), xs, guards)  # type: ignore[no-any-return]
 
