@@ -18,7 +18,7 @@ from optax_fused._formats.base import Arrays
 from optax_fused._pipeline.program import GRAD, UPDATE, Program, apply, reduce
 
 #: Up to this many small leaves of one type share a fusion on a GPU, and so a launch.
-_MOST_LEAVES, _SMALL = 8, 2**20
+_MOST_LEAVES, _SMALL, _TINY = 8, 2**20, 2**14
 _IN_BOUNDS: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 
 
@@ -84,9 +84,9 @@ def _run_leaf(
 def _leaves_in_a_fusion(program: Program, size: int) -> int:
     if not program.streams:
         return _MOST_LEAVES if size <= _SMALL else 1
-    # A program with random bits is long, and many merged copies of it compile slowly. But
-    # arithmetic limits it on large leaves, and two of them share the hash of each index.
-    return 1 if size <= _SMALL else 2
+    # A program with random bits is long, and merged copies of it compile slowly. They pay on tiny
+    # leaves, whose launch is all their time, and on large ones, which share each index's hash.
+    return _MOST_LEAVES if size <= _TINY else 1 if size <= _SMALL else 2
 
 
 @with_standard_promotion
