@@ -55,8 +55,9 @@ def test_they_match_lax(interface, name, dtype, options, monkeypatch):
     np.testing.assert_allclose(state.grad_norm, other.grad_norm, 1e-6)
 
 
-def test_large_leaves_that_share_a_fusion_keep_their_own_rates_and_random_bits():
-    params = draw(0, dict.fromkeys("abc", (1100, 1024)), jnp.bfloat16)
+@pytest.mark.parametrize("shape", [(1100, 1024), (300,)])
+def test_leaves_that_share_a_fusion_keep_their_own_rates_and_random_bits(shape):
+    params = draw(0, dict.fromkeys("abc", shape), jnp.bfloat16)
     grads, rates = gradients(params, 1)[0], {"a": 1.0, "b": 0.5, "c": 0.25}
 
     def run(keys):
