@@ -22,6 +22,7 @@ from support import (
     ours,
     python,
     stepper,
+    theirs,
     train,
 )
 
@@ -137,6 +138,14 @@ def test_every_optimizer_traces_under_the_flags(name, flags):
             stack.enter_context(flag)
         new, _ = stepper(tx).eval_shape(MIXED, jax.eval_shape(tx.init, MIXED), MIXED)
     assert jax.tree.map(lambda x: x.dtype, new) == jax.tree.map(lambda x: x.dtype, MIXED)
+
+
+@pytest.mark.parametrize("scale", [0.0, 1.0])
+def test_muon_and_the_norms_meet_no_nan_or_infinity_on_the_way(scale):
+    params, grads = draw(0), gradients(draw(0), 1, scale)
+    with jax.debug_nans(True), jax.debug_infs(True), jax.disable_jit():
+        found = train(ours("muon", stats=True), params, grads)[0]
+    assert_close(found, train(theirs("muon"), params, grads, "update")[0], 1e-5)
 
 
 def test_a_jitted_step_transfers_nothing():

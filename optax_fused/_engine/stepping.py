@@ -158,7 +158,7 @@ def take_step(
         grads = jnp.where(True if active is None else active, roots * unscale / firsts, 0)
         moves, params = (jnp.sqrt(totals[f"{name}_squares"]) for name in ("update", "param"))
         # The gradients' norm leaves out what is not finite, but this is where to look for it.
-        grads = jnp.where(jnp.isnan(moves), jnp.nan, grads)
+        grads = jnp.where(jnp.isnan(moves), moves, grads)
         norms = lax.stop_gradient(jnp.stack([grads, moves, params])).astype(jnp.float32)
     if active is not None:
         new_scales = {name: jnp.where(active, new_scales[name], x) for name, x in scales.items()}

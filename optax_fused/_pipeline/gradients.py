@@ -59,7 +59,7 @@ class GradientStats(Program):
     def compute(self, row: Arrays, noise: Arrays, arrays: Arrays, smooth: bool) -> Arrays:
         size = jnp.abs(read_gradient(row, arrays, self.dtype))
         if self.finite_only:
-            size = lax.select(size < np.inf, size, jnp.zeros_like(size))
+            size = lax.select(size <= float(jnp.finfo(size.dtype).max), size, jnp.zeros_like(size))
         shrunk = scaled_squares(size, shrink(self.dtype))
         return {"squares": size * size, "shrunk_squares": shrunk, PEAK: size}
 

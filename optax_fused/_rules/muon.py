@@ -33,6 +33,11 @@ _FULL_RANGE = 2.0**15
 _DTYPES = {"cuda": jnp.float16, "rocm": jnp.float16, "tpu": jnp.bfloat16}
 
 
+def _divide(number: float, divisor: Array) -> Array:
+    """Zero for a zero divisor, with no infinity on the way for `jax.debug_infs` to stop at."""
+    return jnp.where(divisor == 0, 0, number / jnp.where(divisor == 0, 1, divisor))
+
+
 def _root(square: Array) -> Array:
     """A square root whose derivative at zero is finite."""
     return jnp.where(square == 0, 0, jnp.sqrt(jnp.where(square == 0, 1, square)))
@@ -164,7 +169,7 @@ class Muon(MatrixRule):
         is_norm = self.preconditioning in ("frobenius", "spectral")
         guard = (row["eps"] if is_norm else _LEAST_DIVISOR) * unit / row["total_weight"]
         divisor = _root(squares) + guard
-        inverse = 1 / jnp.where(divisor == 0, jnp.inf, divisor)
+        inverse = _divide(1, divisor)
         gain = GAIN if self.preconditioning == "frobenius" else _FULL_RANGE
         return jnp.minimum(gain * inverse * unit, jnp.finfo(unit.dtype).max), guard * inverse
 
@@ -179,7 +184,7 @@ class Muon(MatrixRule):
             divisor = jnp.maximum(_root(jnp.abs(gram).sum(2 - tall, keepdims=True)), guards)
         else:
             divisor = jnp.maximum(_root(_root(_squares(gram).sum((1, 2), keepdims=True))), guards)
-        factor = GAIN / jnp.where(divisor == 0, jnp.inf, divisor)
+        factor = _divide(GAIN, divisor)
         return (x.astype(gram.dtype) * factor.astype(gram.dtype)).astype(x.dtype)
 
     def transform(self, x: Array, products: Products) -> Array:
