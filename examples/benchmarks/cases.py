@@ -128,6 +128,11 @@ FEATURES = [rule + BASELINE + extras.removesuffix("+stats") for rule, _, extras 
     for interface in INTERFACES
     for rule, moments, extras in _FEATURES
 ]
+FEATURES += [
+    "muon-optax/f32/Optimizer",
+    "optax/f32/Optimizer+clip+accumulate",
+    "optax/f32/Optimizer+offload",
+]
 SUITES = {
     "main": SUITE,
     "muon": MUON_SUITE,
@@ -192,10 +197,13 @@ def parse(name: str) -> Case:
         tx = ours(1e-3, moments=moments, **options)
 
     reads = 2 if {"clip", "guards", "stats"} & {*extras} or moments == "float8" else 1
+    by_wall = bool({"accumulate", "offload"} & {*extras}) or rule == "muon"
+    # Wall time includes the flattening of an NNX model, which Optax's users pay for too.
+    baseline = "optax/f32/Optimizer" if by_wall and interface == "Optimizer" else BASELINE
     return Case(
         tx,
         _DTYPES[dtype],
         INTERFACES[interface](tx),
-        None if {"accumulate", "offload"} & {*extras} or rule == "muon" else reads,
-        "+".join([rule + dash + BASELINE, *(extra for extra in extras if extra in _SHARED)]),
+        None if by_wall else reads,
+        "+".join([rule + dash + baseline, *(extra for extra in extras if extra in _SHARED)]),
     )
