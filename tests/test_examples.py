@@ -71,7 +71,9 @@ def test_finetune_gpt2(options, megabytes, tmp_path):
     text, saved = tmp_path / "manual.txt", tmp_path / "tuned.msgpack"
     text.write_text(" ".join(topics["specialnames"].split()), encoding="utf-8")
     options = [*options, "--model", "distilbert/distilgpt2", "--steps", 3, "--context", 32]
-    output = python("-m", "examples.finetune_gpt2", text, *options, "--ema", 0.5, "--save", saved)
+    options += ["--ema", 0.5, "--save", saved]
+    # Long enough for a slow mirror. An inherited timeout of over 24 days overflows the client.
+    output = python("-m", "examples.finetune_gpt2", text, *options, HF_HUB_ETAG_TIMEOUT="600")
     ((before, after),) = losses(output)
     # Untrained weights would give 10.8.
     assert after < before < 6
