@@ -99,6 +99,14 @@ FLAGS = {
 }
 
 
+@contextlib.contextmanager
+def flags_on(name):
+    with contextlib.ExitStack() as stack:
+        for flag in FLAGS[name]():
+            stack.enter_context(flag)
+        yield
+
+
 MIXED = draw(0, dtype={"bias": "float32", "kernel": "bfloat16"})
 
 
@@ -122,9 +130,7 @@ without_flags = functools.cache(use_every_function)
 @pytest.mark.parametrize("name", FLAGS)
 def test_debugging_flags(name):
     expected = without_flags()
-    with contextlib.ExitStack() as stack:
-        for flag in FLAGS[name]():
-            stack.enter_context(flag)
+    with flags_on(name):
         actual = use_every_function()
     assert_close(actual, expected, 1e-5 if name != "values without jit" else 0.07)
 
@@ -133,9 +139,7 @@ def test_debugging_flags(name):
 @pytest.mark.parametrize("flags", ["strict", "checks"])
 def test_every_optimizer_traces_under_the_flags(name, flags):
     tx = ours(name, moments=SMALLEST[name], clip_norm=1.0)
-    with contextlib.ExitStack() as stack:
-        for flag in FLAGS[flags]():
-            stack.enter_context(flag)
+    with flags_on(flags):
         new, _ = stepper(tx).eval_shape(MIXED, jax.eval_shape(tx.init, MIXED), MIXED)
     assert jax.tree.map(lambda x: x.dtype, new) == jax.tree.map(lambda x: x.dtype, MIXED)
 
@@ -143,7 +147,7 @@ def test_every_optimizer_traces_under_the_flags(name, flags):
 @pytest.mark.parametrize("scale", [0.0, 1.0])
 def test_muon_and_the_norms_meet_no_nan_or_infinity_on_the_way(scale):
     params, grads = draw(0), gradients(draw(0), 1, scale)
-    with jax.debug_nans(True), jax.debug_infs(True), jax.disable_jit():
+    with flags_on("values without jit"):
         found = train(ours("muon", stats=True), params, grads)[0]
     assert_close(found, train(theirs("muon"), params, grads, "update")[0], 1e-5)
 
