@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from optax_fused._common.arithmetic import safe_root
 from optax_fused._common.indices import take
 from optax_fused._engine.controls import Controls
 from optax_fused._engine.plan import Plan
@@ -71,9 +72,7 @@ def norm_parts(squares: Array, shrunk_squares: Array) -> tuple[Array, Array]:
     dtype = squares.dtype
     overflowed = ~jnp.isfinite(squares)
     total = jnp.where(overflowed, shrunk_squares, squares)
-    # The square root has no derivative at zero.
-    root = jnp.where(total == 0, 0, jnp.sqrt(jnp.where(total == 0, 1, total)))
-    return root, jnp.where(overflowed, shrink(dtype), 1).astype(dtype)
+    return safe_root(total), jnp.where(overflowed, shrink(dtype), 1).astype(dtype)
 
 
 def clip_factors(root: Array, first: Array, unscale: Any, clip_norm: Array) -> dict[str, Array]:

@@ -8,6 +8,8 @@ from typing import ClassVar, Literal, NamedTuple
 import numpy as np
 from jax import Array
 
+from optax_fused._common.arithmetic import squared_size
+
 Arrays = Mapping[str, Array]
 #: Before the name of a stream of random bits, it stands for that stream one step earlier.
 EARLIER = "earlier_"
@@ -66,7 +68,7 @@ class Format(abc.ABC):
 
     def clamp_gradient(self, grad: Array) -> tuple[Array, Array]:
         """The gradient and its square, as far as the format's range can take them."""
-        return grad, (grad * grad.conj()).real
+        return grad, squared_size(grad)
 
     @abc.abstractmethod
     def fields(self, dtype: np.dtype) -> dict[str, np.dtype]:

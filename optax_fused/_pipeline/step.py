@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from optax_fused._common.arithmetic import squared_size
 from optax_fused._formats.base import Arrays, Format
 from optax_fused._formats.minifloat import round_stochastically, round_to_nearest
 from optax_fused._pipeline import direction as directions
@@ -71,10 +72,6 @@ def _add(finish: Finish, param: Array, update: Array) -> Array:
         return round_to_nearest(param.astype(update.dtype) + update, finish.param_dtype)
     total = param.astype(finish.update_dtype) + update.astype(finish.update_dtype)
     return total.astype(param.dtype)
-
-
-def _square(x: Array) -> Array:
-    return (x * x.conj()).real
 
 
 @dataclasses.dataclass(frozen=True)
@@ -191,5 +188,5 @@ class Step(Program):
                 average = round_stochastically(average, jnp.bfloat16, noise[AVERAGE])
             found[AVERAGE] = average
         if finish.norms:
-            found |= {"update_squares": _square(exact), "param_squares": _square(new)}
+            found |= {"update_squares": squared_size(exact), "param_squares": squared_size(new)}
         return found

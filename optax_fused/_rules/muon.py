@@ -10,6 +10,7 @@ import optax
 from jax import Array
 from jax.typing import ArrayLike
 
+from optax_fused._common.arithmetic import safe_root, squared_size
 from optax_fused._common.checks import (
     DECAY,
     FLOAT32,
@@ -36,15 +37,6 @@ _DTYPES = {"cuda": jnp.float16, "rocm": jnp.float16, "tpu": jnp.bfloat16}
 def _divide(number: float, divisor: Array) -> Array:
     """Zero for a zero divisor, with no infinity on the way for `jax.debug_infs` to stop at."""
     return jnp.where(divisor == 0, 0, number / jnp.where(divisor == 0, 1, divisor))
-
-
-def _root(square: Array) -> Array:
-    """A square root whose derivative at zero is finite."""
-    return jnp.where(square == 0, 0, jnp.sqrt(jnp.where(square == 0, 1, square)))
-
-
-def _squares(x: Array) -> Array:
-    return (x * x.conj()).real
 
 
 @dataclasses.dataclass(frozen=True)
@@ -168,7 +160,7 @@ class Muon(MatrixRule):
     def input_factors(self, row: Arrays, squares: Array, unit: Array) -> tuple[Array, Array]:
         is_norm = self.preconditioning in ("frobenius", "spectral")
         guard = (row["eps"] if is_norm else _LEAST_DIVISOR) * unit / row["total_weight"]
-        divisor = _root(squares) + guard
+        divisor = safe_root(squares) + guard
         inverse = _divide(1, divisor)
         gain = GAIN if self.preconditioning == "frobenius" else _FULL_RANGE
         return jnp.minimum(gain * inverse * unit, jnp.finfo(unit.dtype).max), guard * inverse
@@ -179,11 +171,12 @@ class Muon(MatrixRule):
         tall, guards = x.shape[1] > x.shape[2], _FULL_RANGE * guards[:, None, None]
         gram = matmul(x.mT.conj(), x) if tall else matmul(x, x.mT.conj())
         if self.preconditioning == "spectral":
-            divisor = _root(jnp.linalg.eigvalsh(gram)[:, -1:, None]) + guards
+            divisor = safe_root(jnp.linalg.eigvalsh(gram)[:, -1:, None]) + guards
         elif self.preconditioning == "aol":
-            divisor = jnp.maximum(_root(jnp.abs(gram).sum(2 - tall, keepdims=True)), guards)
+            divisor = jnp.maximum(safe_root(jnp.abs(gram).sum(2 - tall, keepdims=True)), guards)
         else:
-            divisor = jnp.maximum(_root(_root(_squares(gram).sum((1, 2), keepdims=True))), guards)
+            gram_norm = safe_root(squared_size(gram).sum((1, 2), keepdims=True))
+            divisor = jnp.maximum(safe_root(gram_norm), guards)
         factor = _divide(GAIN, divisor)
         return (x.astype(gram.dtype) * factor.astype(gram.dtype)).astype(x.dtype)
 
@@ -202,11 +195,11 @@ class Muon(MatrixRule):
         if kept is not None:
             # NorMuon (Li and others, 2025): divides by each output's size, and keeps the norm.
             inputs = 2 if matrices.rows_are_outputs else 1
-            squares = jnp.mean(_squares(after), inputs) / GAIN**2
+            squares = jnp.mean(squared_size(after), inputs) / GAIN**2
             kept = row["beta2"] * kept + row["1-beta2"] * squares
-            factors = 1 / (_root(kept) + _ROW_EPS)
+            factors = 1 / (safe_root(kept) + _ROW_EPS)
             old, new = (
-                _root(matrices.fans[0] * jnp.sum(x, 1, keepdims=True))
+                safe_root(matrices.fans[0] * jnp.sum(x, 1, keepdims=True))
                 for x in (squares, squares * factors**2)
             )
             direction *= jnp.expand_dims(factors * old / (new + _ROW_EPS), inputs)
