@@ -3,11 +3,13 @@
 from typing import Any
 
 import jax
+import numpy as np
 import optax
 from jax.sharding import NamedSharding
 
 from optax_fused._common import paths
-from optax_fused._engine.members import is_large
+from optax_fused._common.owners import owners
+from optax_fused._engine.member_state import is_large
 from optax_fused._interop.notes import notes_of
 from optax_fused._sharding import host, placement
 from optax_fused._state.init import InitNote, is_offloaded
@@ -38,8 +40,10 @@ def state_shardings(tx: optax.GradientTransformation, params: Any) -> Any:
         )
     everywhere = placement.replicated(anchor)
 
-    def of_leaf(path: paths.Path, leaf: Any, note: InitNote | None = None) -> Any:
-        owner = paths.owner(path, leaves)
+    shapes = {path: np.shape(leaf) for path, leaf in leaves.items()}
+    outside = owners(state, shapes)
+
+    def of_leaf(owner: paths.Path | None, leaf: Any, note: InitNote | None = None) -> Any:
         if owner is None:
             return everywhere
         hint = note.leaves[owner].hint if note and owner in note.leaves else None
@@ -56,11 +60,14 @@ def state_shardings(tx: optax.GradientTransformation, params: Any) -> Any:
         return sharding.with_memory_kind(host.KIND) if moves else sharding
 
     def of_members(members: Any, note: InitNote) -> Any:
-        return paths.rebuild(members, lambda p, x: of_leaf(p, x, note) if x.shape else everywhere)
+        inside = owners(members, shapes)
+        return paths.rebuild(
+            members, lambda path, x: of_leaf(inside.get(path), x, note) if x.shape else everywhere
+        )
 
     def of_state(node: Any, note: InitNote) -> Any:
         moments = {
-            field: paths.rebuild(tree, lambda path, x: of_leaf(path, x, note))
+            field: paths.rebuild(tree, lambda path, x: of_leaf(paths.ending(path, leaves), x, note))
             for field, tree in node.moments.items()
         }
         small = jax.tree.map(lambda _: everywhere, node)
@@ -68,6 +75,6 @@ def state_shardings(tx: optax.GradientTransformation, params: Any) -> Any:
 
     def of_node(keys: Any, node: Any) -> Any:
         path = paths.plain(keys)
-        return of_state(node, notes[path]) if is_state(node) else of_leaf(path, node)
+        return of_state(node, notes[path]) if is_state(node) else of_leaf(outside.get(path), node)
 
     return jax.tree.map_with_path(of_node, state, is_leaf=is_state)

@@ -83,9 +83,9 @@ def nearest(path: Path, known: Collection[Path]) -> Path | None:
     return next((path[:n] for n in range(len(path), -1, -1) if path[:n] in known), None)
 
 
-def owner(path: Path, params: Collection[Path]) -> Path | None:
-    """The parameter that a leaf of some state mirrors: the longest that `path` ends with."""
-    return next((path[n:] for n in range(len(path) + 1) if path[n:] in params), None)
+def ending(path: Path, known: Collection[Path]) -> Path | None:
+    """The longest of `known` that `path` ends with."""
+    return next((path[n:] for n in range(len(path) + 1) if path[n:] in known), None)
 
 
 def unbox(node: Any) -> Any:

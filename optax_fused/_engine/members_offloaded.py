@@ -5,7 +5,7 @@ a time. A member that joins all of its leaves, as in a norm of its state, still 
 """
 
 import collections
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -20,7 +20,7 @@ def stream(
     run: Callable[[Any], tuple[Any, Any]],
     settle: Callable[[Mapping[Path, Any], Mapping[Path, Any]], dict[Path, Any]],
     state: Any,
-    params: Collection[Path],
+    owners: Mapping[Path, Path],
 ) -> tuple[Any, Any]:
     """The updates and the new state.
 
@@ -28,7 +28,7 @@ def stream(
       run: From a state on the device to those two.
       settle: From some new arrays and their old ones to what is stored.
       state: The members' state.
-      params: The paths of the parameters.
+      owners: The parameter that each of its arrays belongs to.
     """
     old = paths.leaves(state)
     order, fetched = list(old), host.fetch([*old.values()])
@@ -43,7 +43,7 @@ def stream(
     by_owner: dict[Any, dict[Any, Any]] = collections.defaultdict(dict)
     for number, (path, x) in enumerate(old.items()):
         if host.holds(x):
-            by_owner[paths.owner(path, params)][number] = x
+            by_owner[owners.get(path)][number] = x
 
     def run_part(_: list[int], leaves: list[dict[Any, Any]]) -> tuple[list[dict[Any, Any]], None]:
         present = {number: x for leaf in leaves for number, x in leaf.items()}

@@ -14,6 +14,7 @@ from optax_fused._common import paths, unstable
 from optax_fused._common.checks import is_traced, is_trainable, widened, with_standard_promotion
 from optax_fused._common.paths import Path
 from optax_fused._engine import controls as controlling
+from optax_fused._engine import member_state
 from optax_fused._engine import members as chained
 from optax_fused._engine import plan as planning
 from optax_fused._engine.advance import advance
@@ -82,7 +83,9 @@ class Optimizer:
         if self.members is None:
             return state
         trained = trained_leaves(self.options, params)
-        return state._replace(members=chained.init(self.options, self.members, params, trained))
+        return state._replace(
+            members=member_state.init(self.options, self.members, params, trained)
+        )
 
     def update(
         self, updates: Any, state: Any, params: Any = None, **extra: Any
@@ -108,13 +111,13 @@ class Optimizer:
         if self.members is None:
             results = small, written = compiled_advance(plan, in_place, *arguments)
         else:
-            state = state._replace(members=chained.placed(plan, state.members))
+            held = member_state.hold(plan, self.members, model, state.members)
             theirs = {name: x for name, x in extra.items() if name not in EXTRA_ARGUMENTS}
-            members = functools.partial(chained.update, self.members, state.members, model, theirs)
+            members = functools.partial(chained.update, self.members, held, model, theirs)
             small, written = advance(
                 plan,
                 in_place,
-                arguments[0]._replace(members=state.members),
+                arguments[0]._replace(members=held.state),
                 jax.tree.map(jnp.asarray, leaves),
                 controls,
                 members,

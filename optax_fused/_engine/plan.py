@@ -113,6 +113,14 @@ def check_state(setup: Setup, state: Any) -> None:
         )
 
 
+def _same_tree(setup: Setup) -> str:
+    outside = (
+        " A transformation whose gradients are unlike the parameters, such as lookahead or "
+        "differentially_private_aggregate, goes outside optax_fused.chain."
+    )
+    return _SAME_TREE + outside * (setup.member_dtype is not None)
+
+
 def _check_trees(grad_at: Mapping[Path, Any], param_at: Any, trained: Iterable[Path]) -> None:
     for path in trained:
         if param_at is not None and paths.is_hole(param_at.get(path)):
@@ -147,7 +155,8 @@ def _groups(
             )
         if group is None or setup.is_listed(group, FLOAT32):
             raise ValueError(
-                f"grads has the leaf {paths.show(path)}, but the state not. {_SAME_TREE} {_PARTIAL}"
+                f"grads has the leaf {paths.show(path)}, but the state not. "
+                f"{_same_tree(setup)} {_PARTIAL}"
             )
     for path in held:
         if path in groups and groups[path].frozen:
@@ -161,7 +170,7 @@ def _arrays(setup: Setup, group: Group, path: Path, leaf: Leaf) -> tuple[Leaf, n
     """The leaf's arrays in the dtypes that the optimizer stores, and the arithmetic's dtype."""
     shapes = {name: np.shape(leaf[name]) for name in (GRAD, *leaf)}
     if len(set(shapes.values())) > 1:
-        raise ValueError(f"The shapes at {paths.show(path)} differ: {shapes}. {_SAME_TREE}")
+        raise ValueError(f"The shapes at {paths.show(path)} differ: {shapes}. {_same_tree(setup)}")
     grad = jnp.result_type(leaf[GRAD])
     param = jnp.result_type(leaf.get(PARAM, leaf[GRAD]))
     if not is_trainable(leaf[GRAD]) or (grad.kind == "c" and param.kind != "c"):
@@ -233,7 +242,7 @@ def make(options: Options, grads: Any, state: FusedState, params: Any) -> tuple[
     needed = {path for path, fields in held.items() if fields.keys() & {GRAD_SUM, AVERAGE}}
     absent = {p for p in (*everyone, *grad_at) if is_absent(grad_at.get(p))}
     if absent and setup.member_dtype is not None:
-        needed |= {paths.owner(p, absent) for p in paths.leaves(state.members)} - {None}  # type: ignore[arg-type]
+        needed |= {paths.ending(p, absent) for p in paths.leaves(state.members)} - {None}  # type: ignore[arg-type]
     if params is None and (missing := needed & absent):
         raise ValueError(
             f"The gradient of {paths.show(missing.pop())} is None, which accumulate= and chain "

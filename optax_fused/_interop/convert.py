@@ -12,8 +12,9 @@ from optax_fused._common.checks import with_standard_promotion
 from optax_fused._common.paths import Path
 from optax_fused._interop import saved as reading
 from optax_fused._interop import set_values, writing
-from optax_fused._interop.matching import match_leaves, match_others
+from optax_fused._interop.matching import match_leaves
 from optax_fused._interop.notes import notes_of
+from optax_fused._interop.others import match_others
 from optax_fused._interop.saved import Flat, Saved, is_true, names_only
 from optax_fused._rules import RULES
 from optax_fused._sharding.placement import place_like
@@ -124,7 +125,7 @@ def convert(state: Any, tx: Any, params: Any, partial: bool) -> Any:
     known = [(saved.where, saved.count) for saved in sources if saved.count is not None]
     known += [(path, x) for path, x in old.items() if path[-1:] == ("count",)]
     spare_counts = _schedule_counts(old)
-    values = match_others(old, new, order, partial)
+    values = match_others(old, new, {p: np.shape(x) for p, x in order.items()}, partial)
     counts, carried = [], set()
     continued = _sources_of(sources, targets, matched)
     for target, leaves, own in zip(targets, matched, continued, strict=True):
@@ -144,7 +145,8 @@ def convert(state: Any, tx: Any, params: Any, partial: bool) -> Any:
         if saved not in carried and (saved in lives_on or not partial):
             for key in set_values.set_keys(saved):
                 set_values.refuse(key, "no optimizer of ours in tx takes its place")
-    for path in _schedule_counts(new):
+    # `optax.MultiSteps` reads its schedule at `gradient_step`.
+    for path in (*_schedule_counts(new), *(p for p in new if p[-1:] == ("gradient_step",))):
         if path not in values and (count := _nearest(path, counts or known)) is not None:
             values[path] = count
     # Our schedules follow the optimizer's own count.
@@ -160,7 +162,8 @@ def convert(state: Any, tx: Any, params: Any, partial: bool) -> Any:
     if old:
         raise ValueError(
             f"The state of tx has no place for {', '.join(map(paths.show, [*old][:8]))}. Give tx "
-            "the same wrappers, or pass only the part to keep, such as a TrainState's opt_state."
+            "the same rules and wrappers, or pass only the part to keep, such as a wrapper's "
+            "inner_state or a TrainState's opt_state."
         )
     return paths.rebuild(
         fresh,

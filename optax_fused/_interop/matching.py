@@ -1,7 +1,7 @@
-"""Finds, for each array of a new state, its counterpart in a saved one."""
+"""Finds, for each leaf of a new optimizer, its moments in a saved one."""
 
 import collections
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -9,17 +9,21 @@ import numpy as np
 from optax_fused._common import paths
 from optax_fused._common.paths import Path
 from optax_fused._interop.history import PIPELINE_FIELDS, History
-from optax_fused._interop.saved import Flat, Saved, is_true, names_only
-from optax_fused._interop.writing import Source, overlap
+from optax_fused._interop.saved import Saved, is_true
+from optax_fused._interop.writing import Source
 from optax_fused._pipeline.program import AVERAGE, GRAD_SUM
 from optax_fused._state.state import ROWS, rows_key
 
 
-def _mismatch(path: Path, what: str, found: Any, wanted: Any) -> NoReturn:
+def mismatch(path: Path, what: str, found: Any, wanted: Any, partial: bool = False) -> NoReturn:
+    remedy = (
+        "An array cannot change its rank. To start a leaf afresh, convert once without it."
+        if partial
+        else "Pass the parameters that state was made for and a tx with the same rules, or pass "
+        "partial=True if the tree has changed."
+    )
     raise ValueError(
-        f"At {paths.show(path)}, state has {found} and tx needs {wanted}, for {what}. Pass the "
-        "parameters that state was made for and a tx with the same rules, or pass partial=True "
-        "if the tree has changed."
+        f"At {paths.show(path)}, state has {found} and tx needs {wanted}, for {what}. {remedy}"
     )
 
 
@@ -34,7 +38,7 @@ def _parts(history: History) -> dict[str, History]:
 def _check_dropped(part: str, path: Path, source: Source, is_kept: bool, partial: bool) -> None:
     counters = source.saved.counters
     if part not in PIPELINE_FIELDS and not partial:
-        _mismatch(path, part, source.history.shape, "no moments")
+        mismatch(path, part, source.history.shape, "no moments")
     if part == AVERAGE and not partial:
         raise ValueError(
             f"state has an average of {paths.show(path)}, and tx keeps none. "
@@ -53,7 +57,7 @@ def _check_rows(sources: Sequence[Saved], targets: Sequence[Saved]) -> None:
         for path, own_id in paths.ids(saved.leaves).items():
             name = f"{ROWS}/{rows_key(own_id)}"
             if name in saved.extras and (shape := np.shape(saved.extras[name])) != wanted.get(name):
-                _mismatch(path, "normalize_rows", shape, wanted.get(name, "nothing"))
+                mismatch(path, "normalize_rows", shape, wanted.get(name, "nothing"))
 
 
 def match_leaves(
@@ -75,11 +79,11 @@ def match_leaves(
                     found.setdefault(path, []).append(queues[part, path].pop(0))
                     shape = found[path][-1].history.shape
                     if len(shape) != len(fresh.shape) or (shape != fresh.shape and not partial):
-                        _mismatch(path, part, shape, fresh.shape)
+                        mismatch(path, part, shape, fresh.shape, partial)
                 elif not partial and (
                     part == fresh.rule_name or (part == AVERAGE and was_averaged)
                 ):
-                    _mismatch(path, part, "no moments", fresh.shape)
+                    mismatch(path, part, "no moments", fresh.shape)
     if not partial:
         _check_rows(sources, targets)
     kept = {path for target in targets for path in target.leaves}
@@ -87,34 +91,3 @@ def match_leaves(
         for source in queue:
             _check_dropped(part, path, source, path in kept, partial)
     return matched
-
-
-def match_others(old: Flat, new: Flat, params: Collection[Path], partial: bool) -> Flat:
-    """Moves to the result the arrays of `old` that have a place in `new`: wrappers' states."""
-
-    def label(path: Path) -> tuple[Path, Path | None]:
-        """The tree like the parameters that the array is in, and its leaf, or else its path."""
-        owner = paths.owner(path, params)
-        return names_only(path[: len(path) - len(owner or ())]), owner
-
-    queues = collections.defaultdict(list)
-    for path in sorted(old, key=paths.sort_key):
-        queues[label(path)].append(path)
-    old_trees = {names for names, owner in queues if owner is not None}
-    result = {}
-    for path in sorted(new, key=paths.sort_key):
-        (names, owner), wanted = label(path), np.shape(new[path])
-        if queue := queues[names, owner]:
-            found = np.shape(old[queue[0]])
-            if found != wanted and not (partial and len(found) == len(wanted)):
-                _mismatch(path, "another transformation", found, wanted)
-            result[path] = overlap(old.pop(queue.pop(0)), new[path])
-        elif owner is not None and names in old_trees and not partial:
-            _mismatch(owner, paths.show(names), "nothing", wanted)
-    if partial:
-        # What a dropped or frozen parameter has left in a tree that the new state still has.
-        trees = {names for names, owner in map(label, new) if owner is not None}
-        for path in list(old):
-            if any(names_only(path[:n]) in trees for n in range(len(path))):
-                del old[path]
-    return result
