@@ -1,5 +1,6 @@
 """In `of.chain`, each array of a member's state stays with its own parameter and its own member."""
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -18,7 +19,7 @@ TREES = {
     "list": lambda a, b: [a, b],
     "tuple": lambda a, b: (a, b),
     "mu": lambda a, b: {"mu": {"w": a}, "w": b},
-    "fields": lambda a, b: {"count": a, "nu": b},
+    "fields": lambda a, b: {"mu": a, "nu": b},
 }
 MEMBERS = {
     "adam": [optax.adam(RATE)],
@@ -45,10 +46,27 @@ def test_an_inactive_leaf_holds_back_its_own_arrays_and_no_others(tree, name):
     assert all(x == 4 for x in jax.tree.leaves(state.members) if x.dtype == jnp.int32)
 
 
-def test_sm3_takes_an_inactive_leaf_of_a_list_as_optax_takes_a_zero_gradient():
-    params, grads = [PARAMS["kernel"], PARAMS["bias"]], [[x["kernel"], x["bias"]] for x in GRADS]
-    found, _ = train(of.chain(optax.sm3(0.1)), params, [[None, b] for _, b in grads])
-    assert_close(found, train(optax.sm3(0.1), params, [[0 * w, b] for w, b in grads])[0])
+@pytest.mark.parametrize(
+    "make",
+    [lambda w, b: [w, b], lambda w, b: [(w, b), (w.T,)]],
+)
+def test_sm3_takes_an_inactive_leaf_as_optax_takes_a_zero_gradient(make):
+    params, *grads = (make(x["kernel"], x["bias"]) for x in (PARAMS, *GRADS))
+    active = make(np.ones((1, 1), bool), np.zeros(1, bool))
+    active = jax.tree.map(lambda x: bool(x.all()), active)
+    zeroed = [jax.tree.map(jnp.multiply, x, active) for x in grads]
+    found, _ = train(of.chain(optax.sm3(0.1)), params, grads, active=active)
+    assert_close(found, train(optax.sm3(0.1), params, zeroed)[0])
+
+
+def test_a_record_for_each_leaf_stays_with_it_beside_a_scalar_parameter():
+    member = optax.GradientTransformation(
+        lambda params: jax.tree.map(lambda p: (jnp.zeros_like(p), jnp.zeros(())), params),
+        lambda grads, state, _: (grads, jax.tree.map(lambda x: x + 1, state)),
+    )
+    params = {"w": PARAMS["kernel"], "scale": jnp.ones(())}
+    _, state = train(of.chain(member), params, [params], active={"w": False, "scale": True})
+    assert [x.max() for x in jax.tree.leaves(state.members)] == [1, 1, 0, 0]
 
 
 def test_all_moments_are_narrowed_whatever_the_parameters_are_called():
@@ -77,15 +95,14 @@ def test_a_members_copy_of_the_parameters_is_not_rounded(name):
     assert optax.tree.norm(optax.tree.sub(found, expected)) < 0.05 * optax.tree.norm(expected)
 
 
-@pytest.mark.parametrize("options", [{}, {"accumulate": 2}])
 @pytest.mark.parametrize("field, dtype", [("x0", jnp.bfloat16), ("s", jnp.float32)])
-def test_a_state_that_was_saved_in_the_other_dtype_goes_on(field, dtype, options):
-    tx = of.chain(ANCHORED["madgrad"], moments="bfloat16", **options)
-    params = optax.tree.cast(optax.tree.cast(PARAMS, jnp.bfloat16), jnp.float32)
-    state = tx.init(params)
-    cast = optax.tree.cast(optax.tree.get(state, field), dtype)
-    restored = optax.tree.set(state, **{field: cast})
-    assert_same_bits(*(train(tx, params, GRADS, state=s) for s in (restored, state)))
+def test_an_array_that_was_saved_in_the_other_dtype_keeps_it_until_converted(field, dtype):
+    tx = of.chain(ANCHORED["madgrad"], moments="bfloat16", accumulate=2)
+    fresh = tx.init(PARAMS)
+    saved = optax.tree.set(fresh, **{field: optax.tree.cast(optax.tree.get(fresh, field), dtype)})
+    _, state = train(tx, PARAMS, GRADS, state=saved)
+    chex.assert_trees_all_equal_dtypes(state, saved)
+    chex.assert_trees_all_equal_dtypes(of.convert_state(state, tx, PARAMS), fresh)
 
 
 @pytest.mark.parametrize("option", [{"skip_nonfinite": True}, {"accumulate": 2}])
@@ -116,27 +133,60 @@ def test_a_new_member_takes_no_others_count(make, front):
 @pytest.mark.parametrize("make", [optax.adabelief, optax.amsgrad])
 def test_another_optimizers_moments_are_not_taken_for_their_namesakes(make):
     _, state = train(optax.lion(0.1), PARAMS, GRADS)
-    with pytest.raises(ValueError, match="no place for 0/count, 0/mu/bias"):
+    with pytest.raises(ValueError, match="no place for 0/mu/bias"):
         of.convert_state(state, of.chain(make(0.1)), PARAMS)
 
 
 @pytest.mark.parametrize(
     "old, new, is_kept",
-    [(300, 310, True), (250, 240, True), (250, 260, False), (256, 260, False), (120, 130, False)],
+    [
+        ((300, 256), (310, 256), True),
+        ((200, 300), (210, 310), True),
+        ((2, 130, 140), (4, 130, 140), True),
+        ((250, 256), (260, 256), False),
+        ((256, 256), (260, 256), False),
+        ((120, 256), (130, 256), False),
+    ],
 )
 def test_adafactors_rows_never_become_its_columns(old, new, is_kept):
-    tx, (before, after) = (
-        of.chain(optax.adafactor(0.1)),
-        (draw(0, {"w": (n, 256)}) for n in (old, new)),
-    )
+    tx, before, after = of.chain(optax.adafactor(0.1)), draw(0, {"w": old}), draw(0, {"w": new})
     _, state = train(tx, before, gradients(before, 1))
-    saved = state.members[0][0]
     found = of.convert_state(state, tx, after, partial=True).members[0][0]
     assert found.count == 1
     for field in "v_row", "v_col":
-        a, b = (getattr(x, field)["w"] for x in (found, saved))
-        size = min(a.size, b.size)
-        np.testing.assert_array_equal(a[:size], b[:size] * is_kept)
+        a, b = (getattr(x, field)["w"] for x in (found, state.members[0][0]))
+        part = tuple(slice(min(sizes)) for sizes in zip(a.shape, b.shape, strict=True))
+        np.testing.assert_array_equal(a[part], b[part] * is_kept)
+
+
+@pytest.mark.parametrize("partial", [False, True])
+@pytest.mark.parametrize(
+    "member, name", [(optax.contrib.schedule_free_adamw(0.1), "b1"), (ANCHORED["mechanic"], "v")]
+)
+def test_a_parameter_may_have_the_name_of_a_field(member, name, partial):
+    params = draw(0, {"q": (4,), name: (4,)})
+    params, state = train(member, params, gradients(params))
+    converted = of.convert_state(state, of.chain(member), params, partial=partial)
+    assert_same_bits(converted.members[0], state)
+
+
+def test_sm3s_axes_stay_with_their_layer_when_another_is_unfrozen():
+    params, labels = [{"w": PARAMS["kernel"]}] * 2, ["first", "default"]
+    old, new = (
+        of.chain(optax.sm3(0.1), groups={"first": {"frozen": flag}}, labels=labels)
+        for flag in (True, False)
+    )
+    _, state = train(old, params, [params])
+    first, second = of.convert_state(state, new, params, partial=True).members[0][0].mu
+    assert_same_bits(second, state.members[0][0].mu[1])
+    assert not optax.tree.norm(first)
+
+
+def test_a_part_that_gains_its_first_leaf_keeps_its_count():
+    parts = {"a": optax.adabelief(0.1), "b": optax.sgd(0.1)}
+    old, new = (of.chain(optax.partition(parts, {"bias": x, "kernel": "b"})) for x in "ba")
+    converted = of.convert_state(train(old, PARAMS, GRADS)[1], new, PARAMS, partial=True)
+    assert optax.tree.get(converted.members, "count") == 4
 
 
 def test_a_change_of_rank_is_not_told_to_pass_partial_again():

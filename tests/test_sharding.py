@@ -1,5 +1,6 @@
 """Results do not depend on the mesh, and a step moves no large array between devices."""
 
+import contextlib
 import functools
 import re
 
@@ -14,6 +15,7 @@ from support import (
     HAS_GPU_KERNEL,
     KERNELS,
     SMALLEST,
+    assert_close,
     assert_same_bits,
     assert_same_step,
     compilations,
@@ -284,3 +286,18 @@ def test_state_shardings_does_not_depend_on_a_jit_cache():
     for _ in range(2):
         found = of.state_shardings(tx, jax.device_put(PARAMS, named(mesh, REPLICATED)))
         assert {name: x.spec for name, x in found.moments["mu"].items()} == SPECS
+
+
+@pytest.mark.parametrize(
+    "kind, options", [("Explicit", {"accumulate": 2}), ("Auto", {"offload": True})]
+)
+@pytest.mark.parametrize("member", [optax.sm3(0.1), optax.adafactor(0.1, min_dim_size_to_factor=2)])
+def test_members_whose_arrays_are_smaller_than_the_parameters(member, kind, options):
+    tx, shardings = of.chain(member, **options), named(make_mesh(kind))
+    params, grads = jax.device_put(PARAMS, shardings), [jax.device_put(g, shardings) for g in GRADS]
+    with jax.set_mesh(make_mesh(kind)) if kind == "Explicit" else contextlib.nullcontext():
+        state = tx.init(params)
+        if kind == "Explicit":
+            state = jax.device_put(state, of.state_shardings(tx, params))
+        found, _ = train(tx, params, grads, state=state)
+    assert_close(found, train(tx, PARAMS, GRADS)[0])

@@ -8,6 +8,7 @@ import optax
 from jax.sharding import NamedSharding
 
 from optax_fused._common import paths
+from optax_fused._common.indices import explicit_sharding
 from optax_fused._common.owners import owners
 from optax_fused._engine.member_state import is_large
 from optax_fused._interop.notes import notes_of
@@ -44,15 +45,18 @@ def state_shardings(tx: optax.GradientTransformation, params: Any) -> Any:
     outside = owners(state, shapes)
 
     def of_leaf(owner: paths.Path | None, leaf: Any, note: InitNote | None = None) -> Any:
+        # On an Explicit mesh, even an array of another shape has a sharding as part of its type.
+        typed = explicit_sharding(leaf) if named else None
+        other = everywhere if typed is None else NamedSharding(named[0].mesh, typed.spec)
         if owner is None:
-            return everywhere
+            return other
         hint = note.leaves[owner].hint if note and owner in note.leaves else None
         is_usable = isinstance(known[owner], NamedSharding) if named else known[owner]
         sharding: Any = known[owner] if is_usable else everywhere
         if hint is not None and named:
             sharding = NamedSharding(getattr(hint, "mesh", named[0].mesh), placement.spec_of(hint))
         if leaves[owner].shape != leaf.shape:
-            sharding = everywhere
+            sharding = other
         offloaded = note is not None and is_offloaded(note.setup, hint)
         moves = offloaded and (
             leaves[owner].shape == leaf.shape or is_large(leaf, leaves[owner].shape)

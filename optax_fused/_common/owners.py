@@ -6,7 +6,7 @@ So this looks for whole trees in the state that are laid out like the parameters
 
 import collections
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,40 +17,59 @@ Shape = tuple[int, ...]
 Shapes = Mapping[Path, Shape]
 
 
-def _in_trees(entries: Mapping[Path, Any], shapes: Shapes) -> dict[Path, Path]:
-    """The owners of those arrays that are in a tree with an entry for every parameter."""
+class Place(NamedTuple):
+    """An array's path is `tree`, then `owner`, and more if that parameter has several arrays."""
+
+    tree: Path
+    owner: Path
+
+
+def _in_trees(entries: Mapping[Path, Any], shapes: Shapes) -> dict[Path, Place]:
+    """The places of those arrays that are in a tree with an entry for every parameter."""
     arrays = {path: x for path, x in entries.items() if not paths.is_hole(x)}
-    here: dict[Path, Any] = {path: paths.nearest(path, shapes) for path in arrays}
+    here = {p: Place((), owner) for p in arrays if (owner := paths.nearest(p, shapes)) is not None}
     # A scalar deeper down may be the count of a chain's member, whose index is a parameter's too.
-    covered = {owner for path, owner in here.items() if path == owner or np.ndim(arrays[path])}
-    is_tree = None not in here.values() and all(
+    covered = {
+        owner
+        for path, (_, owner) in here.items()
+        if path == owner or np.ndim(arrays[path]) or not shapes[owner]
+    }
+    is_tree = len(here) == len(arrays) and all(
         path in covered or paths.is_hole(entries.get(paths.nearest(path, entries), 0))  # type: ignore[arg-type]
         for path in shapes
     )
-    if is_tree and all(path == owner for path, owner in here.items()):
+    if is_tree and all(path == place.owner for path, place in here.items()):
         return here
 
     children: dict[Any, dict[Path, Any]] = collections.defaultdict(dict)
     for path in filter(None, entries):
         children[path[0]][path[1:]] = entries[path]
     within = {
-        (name, *path): owner
+        (name, *path): Place((name, *tree), owner)
         for name, child in children.items()
-        for path, owner in _in_trees(child, shapes).items()
+        for path, (tree, owner) in _in_trees(child, shapes).items()
     }
-    # Here, each parameter may have several arrays. Or this is a chain, with a tree in each member.
-    # SM3's list of a leaf's axes can look like a list of parameters, but for its shapes.
-    are_axes = all(path == (*(here[path] or ()), *owner) for path, owner in within.items()) and any(
-        np.shape(arrays[path]) != shapes[owner] for path, owner in within.items()
+    if not (is_tree and within):
+        return here if is_tree else within
+    # Either each parameter has several arrays here, or each member of a chain has a tree. SM3's
+    # lists of axes can look like lists of parameters, but are in no field and have other shapes.
+    has_fields = any(
+        isinstance(path[-1], str) or len(place.tree) > len(here[path].owner)
+        for path, place in within.items()
     )
-    return here if is_tree and (are_axes or not within) else within
+    fits = all(np.shape(arrays[path]) == shapes[place.owner] for path, place in within.items())
+    return within if has_fields or fits else here
 
 
-def owners(state: Any, shapes: Shapes) -> dict[Path, Path]:
-    """From each array of `state` that belongs to one of the parameters, to that parameter."""
+def places(state: Any, shapes: Shapes) -> dict[Path, Place]:
+    """The place of each array of `state` that belongs to one of the parameters."""
     found = _in_trees(paths.flatten(state), shapes)
     # A state may keep arrays for only some parameters, with no holes for the others.
     for path, x in paths.leaves(state).items():
         if (owner := paths.ending(path, shapes)) is not None and np.shape(x) == shapes[owner] != ():
-            found.setdefault(path, owner)
+            found.setdefault(path, Place(path[: len(path) - len(owner)], owner))
     return found
+
+
+def owners(state: Any, shapes: Shapes) -> dict[Path, Path]:
+    return {path: place.owner for path, place in places(state, shapes).items()}

@@ -10,7 +10,7 @@ import numpy as np
 
 from optax_fused._common import paths, unstable
 from optax_fused._common.checks import FLOAT32, widened
-from optax_fused._common.owners import Shapes, owners
+from optax_fused._common.owners import Place, Shapes, places
 from optax_fused._common.paths import Path
 from optax_fused._engine.plan import Plan
 from optax_fused._pipeline import rounding
@@ -21,7 +21,7 @@ from optax_fused._state.state import find_states, is_state
 
 #: Where Optax's optimizers keep a copy of the parameters, to measure from or to return to. They
 #: would take a rounding error for a distance travelled.
-_ANCHORS = ("cache", "init_params", "init_particles", "params", "params0", "x0")
+_ORIGINS = ("cache", "init_params", "init_particles", "params", "params0", "x0")
 
 
 class Held(NamedTuple):
@@ -61,65 +61,66 @@ def _check_ours(members: Any, params: Any) -> None:
             )
 
 
-def _mirrors(state: Any, owner_of: Mapping[Path, Path], shapes: Shapes) -> dict[Path, bool]:
-    """Each array of the members that stands for a whole parameter, and whether it may be rounded.
+def _mirrors(state: Any, found: Mapping[Path, Place], shapes: Shapes) -> dict[Path, Place]:
+    """Those arrays of the members that are shaped like their parameter.
 
     Scalars are left out, as nothing tells them from hyperparameters. Our own optimizers
     among the members look after their own state.
     """
-    found = {}
-    for path, leaf in paths.flatten(state, is_state).items():
-        if (owner := owner_of.get(path)) is not None:
-            start = len(path) - len(owner)
-            if path[start:] == owner and np.shape(leaf) == shapes[owner] != ():
-                found[path] = path[start - 1] not in _ANCHORS
-    return found
+    return {
+        path: found[path]
+        for path, leaf in paths.flatten(state, is_state).items()
+        if path in found and np.shape(leaf) == shapes[found[path].owner] != ()
+    }
 
 
 def init(options: Options, members: Any, params: Any, trained: Mapping[Path, Any]) -> Any:
     """The members' fresh state, for the `trained` leaves of `params`."""
+    hints = placement.hints(options.shardings, params, trained)
     wide = {path: jnp.asarray(x, widened(jnp.result_type(x))) for path, x in trained.items()}
     state, setup = members.init(tree_of(params, wide)), options.setup
     shapes = {path: x.shape for path, x in wide.items()}
-    owner_of, hints = owners(state, shapes), placement.hints(options.shardings, params, trained)
-    mirrors = _mirrors(state, owner_of, shapes)
+    found = places(state, shapes)
+    mirrors, anchor = _mirrors(state, found, shapes), next(iter(wide.values()), None)
 
     if find_states(state):
         _check_ours(members, tree_of(params, wide))
 
     def keep(path: Path, leaf: Any) -> Any:
-        if (owner := owner_of.get(path)) is None:
+        if path not in found:
             return leaf
+        tree, owner = found[path]
         if path in mirrors:
-            dtype = setup.member_dtype if mirrors[path] and leaf.dtype == FLOAT32 else leaf.dtype
+            rounds = leaf.dtype == FLOAT32 and path == (*tree, *owner) and tree[-1] not in _ORIGINS
+            dtype = setup.member_dtype if rounds else leaf.dtype
             leaf = placement.copy(leaf, jnp.dtype(dtype), hints[owner])
-        moves = is_offloaded(setup, hints[owner]) and is_large(leaf, wide[owner].shape)
-        return host.store(leaf) if moves else leaf
+        moves = is_offloaded(setup, hints[owner]) and is_large(leaf, shapes[owner])
+        return host.store(placement.scalars_beside(leaf, anchor)) if moves else leaf
 
-    anchor = next(iter(wide.values()), None)
     return placement.scalars_beside(paths.rebuild(state, keep), anchor)
 
 
 def hold(plan: Plan, members: Any, model: Any, state: Any) -> Held:
-    """`state`, with each array in the dtype and the memory that `init` gives it."""
+    """`state`, with what is offloaded on the host."""
     leaves = {leaf.path: leaf for leaf in plan.leaves}
     shapes = {path: leaf.shape for path, leaf in leaves.items()}
-    owner_of, rounds = owners(state, shapes), {}
+    found, narrow = places(state, shapes), frozenset[Path]()
     if plan.setup.member_dtype == jnp.bfloat16:
         # Only the members' own `init` knows which of these arrays they chose to keep narrow.
         wide = {path: jax.ShapeDtypeStruct(x.shape, x.dtype) for path, x in leaves.items()}
         fresh = paths.leaves(jax.eval_shape(members.init, tree_of(model, wide)))
-        mirrors = _mirrors(state, owner_of, shapes)
-        rounds = {p: mirrors[p] for p, x in fresh.items() if p in mirrors and x.dtype == FLOAT32}
+        arrays = paths.leaves(state)
+        narrow = frozenset(
+            path
+            for path in _mirrors(state, found, shapes).keys() & fresh.keys()
+            if (arrays[path].dtype, fresh[path].dtype) == (jnp.bfloat16, FLOAT32)
+        )
 
     def place(path: Path, x: Any) -> Any:
-        leaf = leaves[owner_of[path]] if path in owner_of else None
+        leaf = leaves[found[path].owner] if path in found else None
         moves = leaf is not None and leaf.offloaded and is_large(x, leaf.shape)
-        if path in rounds and x.dtype != (dtype := jnp.bfloat16 if rounds[path] else FLOAT32):
-            x = host.fetch(x).astype(dtype)
-            return host.store(x) if moves else x
         return host.offloaded(paths.show(path), x) if moves else x
 
-    if rounds or any(leaf.offloaded for leaf in plan.leaves):
+    if any(leaf.offloaded for leaf in plan.leaves):
         state = paths.rebuild(state, place)
-    return Held(state, owner_of, frozenset(filter(rounds.get, rounds)))
+    return Held(state, {path: place.owner for path, place in found.items()}, narrow)

@@ -9,6 +9,7 @@ import numpy as np
 
 from optax_fused._common import paths
 from optax_fused._common.checks import with_standard_promotion
+from optax_fused._common.owners import places
 from optax_fused._common.paths import Path
 from optax_fused._interop import saved as reading
 from optax_fused._interop import set_values, writing
@@ -125,7 +126,9 @@ def convert(state: Any, tx: Any, params: Any, partial: bool) -> Any:
     known = [(saved.where, saved.count) for saved in sources if saved.count is not None]
     known += [(path, x) for path, x in old.items() if path[-1:] == ("count",)]
     spare_counts = _schedule_counts(old)
-    values = match_others(old, new, {p: np.shape(x) for p, x in order.items()}, partial)
+    owned = places(fresh, {path: np.shape(x) for path, x in paths.leaves(params).items()})
+    trees = {paths.canonical(path): paths.canonical(place.tree) for path, place in owned.items()}
+    values = match_others(old, new, trees, partial)
     counts, carried = [], set()
     continued = _sources_of(sources, targets, matched)
     for target, leaves, own in zip(targets, matched, continued, strict=True):

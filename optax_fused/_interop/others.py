@@ -4,94 +4,98 @@ A checkpoint has lost their types, so they are known by the names of their field
 """
 
 import collections
-from collections.abc import Collection
-from typing import NamedTuple
+from collections.abc import Mapping
 
 import numpy as np
 
 from optax_fused._common import paths
-from optax_fused._common.owners import Shape, Shapes
+from optax_fused._common.owners import Shape
 from optax_fused._common.paths import Path
 from optax_fused._interop.matching import mismatch
 from optax_fused._interop.saved import Flat, names_only
 from optax_fused._interop.writing import overlap
 
-
-class _Place(NamedTuple):
-    """Where an array is: in a field of some transformation's state, and there at a parameter."""
-
-    field: Path
-    owner: Path | None
-    #: The fields of that state which hold arrays, and all of them, inner states included.
-    own_fields: frozenset[str]
-    fields: frozenset[str]
-
-    @property
-    def label(self) -> tuple[Path, Path | None]:
-        return names_only(self.field), self.owner
-
-    def is_like(self, other: "_Place") -> bool:
-        """Whether both are in one kind of state. Many kinds have a `count` or a `mu`."""
-        if self.field[-2:-1] == ("hyperparams",):
-            return True
-        return self.own_fields <= other.fields and other.own_fields <= self.fields
+#: An array's field, by name, and the rest of its path if that field is a tree like the parameters.
+_Key = tuple[Path, Path]
 
 
-def _places(flat: Flat, shapes: Shapes) -> dict[Path, _Place]:
-    owners = {path: paths.ending(path, shapes) for path in sorted(flat, key=paths.sort_key)}
-    fields = {path: path[: len(path) - len(owner or ())] for path, owner in owners.items()}
-    own: dict[Path, set[str]] = collections.defaultdict(set)
-    children: dict[Path, set[str]] = collections.defaultdict(set)
-    for field in set(fields.values()):
-        own[field[:-1]].update(names_only(field[-1:]))
-        for n, name in enumerate(field):
-            children[field[:n]].add(name)
-    names = {node: (frozenset(own[node]), frozenset(children[node])) for node in own}
-    return {path: _Place(field, owners[path], *names[field[:-1]]) for path, field in fields.items()}
+def _pairs(old: Flat, fields: Mapping[Path, Path], trees: set[Path]) -> dict[Path, Path]:
+    """The old array that each new one continues, if there is one."""
+    queues: dict[_Key, list[Path]] = collections.defaultdict(list)
+    old_fields: dict[Path, set[str]] = collections.defaultdict(set)
+    new_fields: dict[Path, set[str]] = collections.defaultdict(set)
+    for path in sorted(old, key=paths.sort_key):
+        for n in range(len(path) + 1):
+            queues[names_only(path[:n]), path[n:]].append(path)
+            old_fields[path[:n]].update(path[n : n + 1])
+    for field in fields.values():
+        new_fields[field[:-1]].update(names_only(field[-1:]))
+
+    # Many kinds of state have a `count` or a `mu`. Those with the most fields choose first,
+    # among the old states that have all of them. What is in no tree may then come from any.
+    order = sorted(fields, key=lambda p: (-len(new_fields[fields[p][:-1]]), paths.sort_key(p)))
+    pairs: dict[Path, Path] = {}
+    taken: set[Path] = set()
+    for is_strict in True, False:
+        for path in order:
+            field = fields[path]
+            if path in pairs or (field in trees and not is_strict):
+                continue
+            rest, wanted = path[len(field) :], new_fields[field[:-1]] if is_strict else set()
+            for source in queues[names_only(field), rest]:
+                node = source[: len(source) - len(rest)][:-1]
+                if source not in taken and wanted <= old_fields[node]:
+                    pairs[path] = source
+                    taken.add(source)
+                    break
+    return pairs
 
 
-def _axes_may_have_moved(resized: Collection[tuple[Shape, Shape]], shape: Shape) -> bool:
-    """Whether the arrays of a leaf of `shape`, each resized so, may now stand for other axes.
+def _axes_may_have_moved(old: tuple[Shape, Shape], new: tuple[Shape, Shape]) -> bool:
+    """Whether Adafactor's rows and columns, which it chooses by size, may mean other axes now."""
+    if old == new or (1,) in (old[0], new[0]) or len(old[0]) != len(new[0]):
+        return old != new
+    kept, swapped = (np.abs(np.subtract(x, new)) for x in (old, old[::-1]))
+    return (np.count_nonzero(swapped), swapped.sum()) <= (np.count_nonzero(kept), kept.sum())
 
-    Adafactor chooses the axes of its rows and columns by their sizes.
+
+def match_others(old: Flat, new: Flat, tree_of: Mapping[Path, Path], partial: bool) -> Flat:
+    """Moves to the result the arrays of `old` that have a place in `new`.
+
+    Args:
+      old: What is left of the saved state.
+      new: The same of the fresh one.
+      tree_of: For each new array that belongs to a parameter, where its tree starts.
+      partial: Whether the parameters may have changed.
     """
-    smaller = [(old, new) for old, new in resized if new != shape]
-    changed = [{old, new} for old, new in smaller if old != new]
-    unchanged = {old for old, new in smaller if old == new}
-    return len(changed) > 1 or any(pair & unchanged for pair in changed)
+    fields = {path: tree_of.get(path, path) for path in new}
+    trees = {tree_of[path] for path in new if path in tree_of}
+    pairs = _pairs(old, fields, trees)
+    found = {path: old.pop(source) for path, source in pairs.items()}
+    continued = {fields[path] for path in found}
 
+    for path, field in fields.items():
+        if field in trees and field in continued and path not in found and not partial:
+            what = paths.show(names_only(field))
+            mismatch(path[len(field) :], what, "nothing", np.shape(new[path]))
+        if partial and field[-1:] == ("v_row",):
+            own = [(*field[:-1], name, *path[len(field) :]) for name in ("v_row", "v_col", "v")]
+            if all(p in found for p in own) and _axes_may_have_moved(
+                *((np.shape(x[own[0]]), np.shape(x[own[1]])) for x in (found, new))
+            ):
+                found |= {p: new[p] for p in own}
+    for path, x in found.items():
+        if np.shape(x) != np.shape(new[path]) and not (
+            partial and np.ndim(x) == np.ndim(new[path])
+        ):
+            mismatch(path, "another transformation", np.shape(x), np.shape(new[path]), partial)
 
-def match_others(old: Flat, new: Flat, shapes: Shapes, partial: bool) -> Flat:
-    """Moves to the result the arrays of `old` that have a place in `new`."""
-    old_places, new_places = _places(old, shapes), _places(new, shapes)
-    queues, old_trees = collections.defaultdict(list), collections.defaultdict(set)
-    for path, place in old_places.items():
-        queues[place.label].append(path)
-        if place.owner is not None:
-            old_trees[place.label[0]].add(place._replace(owner=None))
-
-    by_leaf: dict[tuple[Path, Path | None], Flat] = collections.defaultdict(dict)
-    for path, place in new_places.items():
-        queue, (names, owner) = queues[place.label], place.label
-        if (source := next((p for p in queue if old_places[p].is_like(place)), None)) is not None:
-            queue.remove(source)
-            by_leaf[place.field[:-1], owner][path] = old.pop(source)
-        elif owner is not None and not partial and any(map(place.is_like, old_trees[names])):
-            mismatch(owner, paths.show(names), "nothing", np.shape(new[path]))
-
-    result = {}
-    for (_, owner), arrays in by_leaf.items():
-        resized = {path: (np.shape(x), np.shape(new[path])) for path, x in arrays.items()}
-        if partial and owner is not None and _axes_may_have_moved(resized.values(), shapes[owner]):
-            continue
-        for path, (found, wanted) in resized.items():
-            if found != wanted and not (partial and len(found) == len(wanted)):
-                mismatch(path, "another transformation", found, wanted, partial)
-            result[path] = overlap(arrays[path], new[path])
     if partial:
         # What a dropped or frozen parameter has left in a tree that the new state still has.
-        trees = {place.label[0] for place in new_places.values() if place.owner is not None}
+        names = {names_only(field) for field in trees}
+        kept = {(names_only(field), path[len(field) :]) for path, field in fields.items()}
         for path in list(old):
-            if any(names_only(path[:n]) in trees for n in range(len(path))):
+            keys = [(names_only(path[:n]), path[n:]) for n in range(len(path))]
+            if any(key[0] in names for key in keys) and kept.isdisjoint(keys):
                 del old[path]
-    return result
+    return {path: overlap(x, new[path]) for path, x in found.items()}
