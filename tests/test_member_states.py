@@ -198,3 +198,10 @@ def test_a_change_of_rank_is_not_told_to_pass_partial_again():
 def test_multi_steps_goes_on_from_the_step_that_was_reached():
     _, state = train(of.adamw(0.1, accumulate=2), PARAMS, GRADS)
     assert of.convert_state(state, optax.MultiSteps(optax.adamw(0.1), 2), PARAMS).gradient_step == 2
+
+
+@pytest.mark.parametrize("params", [jnp.ones(3), jnp.ones(()), [jnp.ones(3)]])
+def test_injected_hyperparameters_carry_over_beside_a_single_array(params):
+    old, new = (optax.inject_hyperparams(x.adamw)(0.1) for x in (optax, of))
+    state = optax.tree.set(old.init(params), learning_rate=jnp.float32(0.5))
+    assert of.convert_state(state, new, params).hyperparams["learning_rate"] == 0.5

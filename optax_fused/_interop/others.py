@@ -19,7 +19,7 @@ from optax_fused._interop.writing import overlap
 _Key = tuple[Path, Path]
 
 
-def _pairs(old: Flat, fields: Mapping[Path, Path], trees: set[Path]) -> dict[Path, Path]:
+def _pairs(old: Flat, fields: Mapping[Path, Path], moments: set[Path]) -> dict[Path, Path]:
     """The old array that each new one continues, if there is one."""
     queues: dict[_Key, list[Path]] = collections.defaultdict(list)
     old_fields: dict[Path, set[str]] = collections.defaultdict(set)
@@ -32,14 +32,14 @@ def _pairs(old: Flat, fields: Mapping[Path, Path], trees: set[Path]) -> dict[Pat
         new_fields[field[:-1]].update(names_only(field[-1:]))
 
     # Many kinds of state have a `count` or a `mu`. Those with the most fields choose first,
-    # among the old states that have all of them. What is in no tree may then come from any.
+    # among the old states that have all of them. All but moments may then come from any.
     order = sorted(fields, key=lambda p: (-len(new_fields[fields[p][:-1]]), paths.sort_key(p)))
     pairs: dict[Path, Path] = {}
     taken: set[Path] = set()
     for is_strict in True, False:
         for path in order:
             field = fields[path]
-            if path in pairs or (field in trees and not is_strict):
+            if path in pairs or (path in moments and not is_strict):
                 continue
             rest, wanted = path[len(field) :], new_fields[field[:-1]] if is_strict else set()
             for source in queues[names_only(field), rest]:
@@ -70,7 +70,7 @@ def match_others(old: Flat, new: Flat, tree_of: Mapping[Path, Path], partial: bo
     """
     fields = {path: tree_of.get(path, path) for path in new}
     trees = {tree_of[path] for path in new if path in tree_of}
-    pairs = _pairs(old, fields, trees)
+    pairs = _pairs(old, fields, {p for p in new if p in tree_of and np.ndim(new[p])})
     found = {path: old.pop(source) for path, source in pairs.items()}
     continued = {fields[path] for path in found}
 
