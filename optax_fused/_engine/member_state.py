@@ -61,14 +61,14 @@ def _check_ours(members: Any, params: Any) -> None:
             )
 
 
-def _mirrors(state: Any, found: Mapping[Path, Place], shapes: Shapes) -> dict[Path, Place]:
+def _mirrors(state: Any, found: Mapping[Path, Place], shapes: Shapes) -> set[Path]:
     """Those arrays of the members that are shaped like their parameter.
 
     Scalars are left out, as nothing tells them from hyperparameters. Our own optimizers
     among the members look after their own state.
     """
     return {
-        path: found[path]
+        path
         for path, leaf in paths.flatten(state, is_state).items()
         if path in found and np.shape(leaf) == shapes[found[path].owner] != ()
     }
@@ -112,7 +112,7 @@ def hold(plan: Plan, members: Any, model: Any, state: Any) -> Held:
         arrays = paths.leaves(state)
         narrow = frozenset(
             path
-            for path in _mirrors(state, found, shapes).keys() & fresh.keys()
+            for path in _mirrors(state, found, shapes) & fresh.keys()
             if (arrays[path].dtype, fresh[path].dtype) == (jnp.bfloat16, FLOAT32)
         )
 

@@ -95,10 +95,7 @@ def _schedule_counts(flat: Flat) -> list[Path]:
 
 def _leafless(flat: Flat) -> list[Path]:
     """What is left of the Optax state of a rule that has no leaves: its count and constants."""
-    children = collections.defaultdict(set)
-    for path in flat:
-        for n, name in enumerate(path):
-            children[path[:n]].add(name)
+    children = reading.children_of(flat)
     bare = [{"count", *rule.optax_constants} for rule in RULES.values() if rule.optax_constants]
     return [path for path in flat if children[path[:-1]] in bare]
 

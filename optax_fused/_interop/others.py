@@ -12,7 +12,7 @@ from optax_fused._common import paths
 from optax_fused._common.owners import Shape
 from optax_fused._common.paths import Path
 from optax_fused._interop.matching import mismatch
-from optax_fused._interop.saved import Flat, names_only
+from optax_fused._interop.saved import Flat, children_of, names_only
 from optax_fused._interop.writing import overlap
 
 #: An array's field, by name, and the rest of its path if that field is a tree like the parameters.
@@ -22,12 +22,11 @@ _Key = tuple[Path, Path]
 def _pairs(old: Flat, fields: Mapping[Path, Path], moments: set[Path]) -> dict[Path, Path]:
     """The old array that each new one continues, if there is one."""
     queues: dict[_Key, list[Path]] = collections.defaultdict(list)
-    old_fields: dict[Path, set[str]] = collections.defaultdict(set)
+    old_fields = children_of(old)
     new_fields: dict[Path, set[str]] = collections.defaultdict(set)
     for path in sorted(old, key=paths.sort_key):
         for n in range(len(path) + 1):
             queues[names_only(path[:n]), path[n:]].append(path)
-            old_fields[path[:n]].update(path[n : n + 1])
     for field in fields.values():
         new_fields[field[:-1]].update(names_only(field[-1:]))
 

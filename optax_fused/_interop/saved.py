@@ -77,6 +77,15 @@ def names_only(path: Path) -> Path:
     return tuple(name for name in path if not name.isdecimal() and name != "members")
 
 
+def children_of(flat: Flat) -> dict[Path, set[str]]:
+    """The names directly below each node, and an empty set for any other path."""
+    children: dict[Path, set[str]] = collections.defaultdict(set)
+    for path in flat:
+        for n, name in enumerate(path):
+            children[path[:n]].add(name)
+    return children
+
+
 def _below(flat: Flat, prefix: Path) -> Flat:
     return {path[len(prefix) :]: x for path, x in flat.items() if path[: len(prefix)] == prefix}
 
@@ -196,10 +205,7 @@ def split(
       strangers: Where a state that has lost its types is known to be some other optimizer's.
     """
     rest, types, found = flatten(tree), optax_nodes(tree), []
-    children: dict[Path, set[str]] = collections.defaultdict(set)
-    for path in rest:
-        for n, name in enumerate(path):
-            children[path[:n]].add(name)
+    children = children_of(rest)
     of_optax = {frozenset(rule.optax_state._fields): rule for rule in rules}
 
     for where in sorted(children, key=paths.sort_key):
