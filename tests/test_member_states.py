@@ -189,6 +189,12 @@ def test_a_part_that_gains_its_first_leaf_keeps_its_count():
     assert optax.tree.get(converted.members, "count") == 4
 
 
+def test_a_live_state_is_not_taken_for_another_type_with_the_same_fields():
+    params = draw(0, {"w": (1024, 1024)})
+    with pytest.raises(ValueError, match="no place for 0/mu/w, 0/nu/w"):
+        of.convert_state(optax.adam(0.1).init(params), of.chain(optax.adabelief(0.1)), params)
+
+
 def test_a_change_of_rank_is_not_told_to_pass_partial_again():
     tx = of.chain(optax.adabelief(0.1))
     with pytest.raises(ValueError, match="cannot change its rank"):

@@ -107,9 +107,8 @@ def convert(state: Any, tx: Any, params: Any, partial: bool) -> Any:
     notes = notes_of(tx, params, ours)
     targets, new = reading.split(fresh, order, RULES.values())
     names = {history.rule_name for target in targets for history in target.leaves.values()}
-    strangers = {
-        names_only(w) for w in reading.optax_nodes(fresh) if w not in {t.where for t in targets}
-    }
+    old_types, new_types = reading.optax_nodes(state), reading.optax_nodes(fresh)
+    strangers = {names_only(w) for w in new_types if w not in {t.where for t in targets}}
     rules = [rule for rule in RULES.values() if rule.name in names]
     sources, old = reading.split(state, order, RULES.values() if partial else rules, strangers)
     if rules and not any(saved.has_slots for saved in sources):
@@ -125,7 +124,11 @@ def convert(state: Any, tx: Any, params: Any, partial: bool) -> Any:
     spare_counts = _schedule_counts(old)
     owned = places(fresh, {path: np.shape(x) for path, x in paths.leaves(params).items()})
     trees = {paths.canonical(path): paths.canonical(place.tree) for path, place in owned.items()}
-    values = match_others(old, new, trees, partial)
+
+    def differ(a: Path, b: Path) -> bool:
+        return a in old_types and b in new_types and old_types[a] is not new_types[b]
+
+    values = match_others(old, new, trees, differ, partial)
     counts, carried = [], set()
     continued = _sources_of(sources, targets, matched)
     for target, leaves, own in zip(targets, matched, continued, strict=True):

@@ -1,10 +1,10 @@
 """Carries over the states of wrappers, and of optimizers that are none of our rules.
 
-A checkpoint has lost their types, so they are known by the names of their fields.
+They are known by the names of their fields, as a checkpoint has lost their types.
 """
 
 import collections
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
@@ -17,9 +17,13 @@ from optax_fused._interop.writing import overlap
 
 #: An array's field, by name, and the rest of its path if that field is a tree like the parameters.
 _Key = tuple[Path, Path]
+#: Whether an old node and a new one are known to be of different types.
+_Differ = Callable[[Path, Path], bool]
 
 
-def _pairs(old: Flat, fields: Mapping[Path, Path], moments: set[Path]) -> dict[Path, Path]:
+def _pairs(
+    old: Flat, fields: Mapping[Path, Path], moments: set[Path], differ: _Differ
+) -> dict[Path, Path]:
     """The old array that each new one continues, if there is one."""
     queues: dict[_Key, list[Path]] = collections.defaultdict(list)
     old_fields = children_of(old)
@@ -40,10 +44,11 @@ def _pairs(old: Flat, fields: Mapping[Path, Path], moments: set[Path]) -> dict[P
             field = fields[path]
             if path in pairs or (path in moments and not is_strict):
                 continue
-            rest, wanted = path[len(field) :], new_fields[field[:-1]] if is_strict else set()
+            rest, wanted = path[len(field) :], new_fields[field[:-1]]
             for source in queues[names_only(field), rest]:
                 node = source[: len(source) - len(rest)][:-1]
-                if source not in taken and wanted <= old_fields[node]:
+                fits = wanted <= old_fields[node] and not differ(node, field[:-1])
+                if source not in taken and (fits or not is_strict):
                     pairs[path] = source
                     taken.add(source)
                     break
@@ -58,18 +63,21 @@ def _axes_may_have_moved(old: tuple[Shape, Shape], new: tuple[Shape, Shape]) -> 
     return (np.count_nonzero(swapped), swapped.sum()) <= (np.count_nonzero(kept), kept.sum())
 
 
-def match_others(old: Flat, new: Flat, tree_of: Mapping[Path, Path], partial: bool) -> Flat:
+def match_others(
+    old: Flat, new: Flat, tree_of: Mapping[Path, Path], differ: _Differ, partial: bool
+) -> Flat:
     """Moves to the result the arrays of `old` that have a place in `new`.
 
     Args:
       old: What is left of the saved state.
       new: The same of the fresh one.
       tree_of: For each new array that belongs to a parameter, where its tree starts.
+      differ: Tells apart states that have the same fields, as Adam and AdaBelief do.
       partial: Whether the parameters may have changed.
     """
     fields = {path: tree_of.get(path, path) for path in new}
     trees = {tree_of[path] for path in new if path in tree_of}
-    pairs = _pairs(old, fields, {p for p in new if p in tree_of and np.ndim(new[p])})
+    pairs = _pairs(old, fields, {p for p in new if p in tree_of and np.ndim(new[p])}, differ)
     found = {path: old.pop(source) for path, source in pairs.items()}
     continued = {fields[path] for path in found}
 
