@@ -211,3 +211,30 @@ def test_injected_hyperparameters_carry_over_beside_a_single_array(params):
     old, new = (optax.inject_hyperparams(x.adamw)(0.1) for x in (optax, of))
     state = optax.tree.set(old.init(params), learning_rate=jnp.float32(0.5))
     assert of.convert_state(state, new, params).hyperparams["learning_rate"] == 0.5
+
+
+@pytest.mark.parametrize(
+    "front, old",
+    [(optax.ema(0.0), optax.adafactor(0.1, momentum=0.9)), (optax.trace(0.0), optax.sgd(0.1, 0.9))],
+)
+def test_a_new_member_takes_no_momentum_of_its_own_kind(front, old):
+    params, new = draw(0, {"w": (1024, 1024)}), of.chain(front, old)
+    grads = gradients(params, 2)
+    params, state = train(old, params, grads[:1])
+    with pytest.raises(ValueError, match="state has 1 and tx has 2 of"):
+        of.convert_state(state, new, params, partial=True)
+    with pytest.raises(ValueError, match=r"state has 2 and tx has 1 of|no place for"):
+        of.convert_state(new.init(params), old, params, partial=True)
+    converted = of.convert_state((front.init(params), state), new, params)
+    found, _ = train(new, params, grads[1:], state=converted)
+    assert_close(found, train(old, params, grads[1:], state=state)[0])
+
+
+@pytest.mark.parametrize("member", [optax.lion(0.1), optax.sm3(0.1)])
+def test_a_gradient_of_none_is_an_inactive_leaf_whatever_its_arrays_are_called(member):
+    tx, w = of.chain(member), PARAMS["kernel"]
+    params = {"mu": {"w": w}, "w": w, "x": w}
+    found = train(tx, params, [{"mu": {"w": None}, "w": None, "x": w}])
+    assert_same_bits(
+        found, train(tx, params, [params], active={"mu": False, "w": False, "x": True})
+    )

@@ -12,6 +12,7 @@ from optax_fused._backends.base import Leaf
 from optax_fused._backends.routing import Tree
 from optax_fused._common import paths
 from optax_fused._common.checks import FLOAT32, is_narrow, is_traced, is_trainable
+from optax_fused._common.owners import owners
 from optax_fused._common.paths import Path
 from optax_fused._pipeline.program import AVERAGE, GRAD, GRAD_SUM, PARAM
 from optax_fused._rules.matrices import Matrices
@@ -242,7 +243,9 @@ def make(options: Options, grads: Any, state: FusedState, params: Any) -> tuple[
     needed = {path for path, fields in held.items() if fields.keys() & {GRAD_SUM, AVERAGE}}
     absent = {p for p in (*everyone, *grad_at) if is_absent(grad_at.get(p))}
     if absent and setup.member_dtype is not None:
-        needed |= {paths.ending(p, absent) for p in paths.leaves(state.members)} - {None}  # type: ignore[arg-type]
+        known = {*everyone, *(absent if param_at is None else ())}
+        shapes = {path: np.shape((param_at or grad_at).get(path)) for path in known}
+        needed |= set(owners(state.members, shapes).values())
     if params is None and (missing := needed & absent):
         raise ValueError(
             f"The gradient of {paths.show(missing.pop())} is None, which accumulate= and chain "

@@ -27,6 +27,16 @@ def mismatch(path: Path, what: str, found: Any, wanted: Any, partial: bool = Fal
     )
 
 
+def check_paired(what: str, found: int, wanted: int) -> None:
+    """States of one kind are paired in order, which tells nothing if one has come or gone."""
+    if found and wanted and found != wanted:
+        raise ValueError(
+            f"state has {found} and tx has {wanted} of {what}, and nothing tells which continues "
+            "which. Put a new member's fresh state where tx has that member, as in "
+            "convert_state((member.init(params), state), ...), and leave out a dropped one's."
+        )
+
+
 def _parts(history: History) -> dict[str, History]:
     """What can move on its own: the slots, under their rule's name, and each other field."""
     slots = {name: x for name, x in history.fields.items() if name not in PIPELINE_FIELDS}
@@ -69,6 +79,11 @@ def match_leaves(
         for path, history in saved.leaves.items():
             for part, own in _parts(history).items():
                 queues[part, path].append(Source(saved, own))
+    wanted = collections.Counter(
+        (part, path) for x in targets for path, fresh in x.leaves.items() for part in _parts(fresh)
+    )
+    for (part, path), queue in queues.items():
+        check_paired(f"{part} at {paths.show(path)}", len(queue), wanted[part, path])
     was_averaged = any(part == AVERAGE for part, _ in queues)
 
     matched: list[dict[Path, list[Source]]] = [{} for _ in targets]

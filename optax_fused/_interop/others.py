@@ -11,7 +11,7 @@ import numpy as np
 from optax_fused._common import paths
 from optax_fused._common.owners import Shape
 from optax_fused._common.paths import Path
-from optax_fused._interop.matching import mismatch
+from optax_fused._interop.matching import check_paired, mismatch
 from optax_fused._interop.saved import Flat, children_of, names_only
 from optax_fused._interop.writing import overlap
 
@@ -52,6 +52,15 @@ def _pairs(
                     pairs[path] = source
                     taken.add(source)
                     break
+
+    rivals = collections.defaultdict(list)
+    for path, field in fields.items():
+        # A schedule that is new goes on from the step that was reached, as the old ones do.
+        if field[-1:] != ("count",):
+            name = (*names_only(field), *path[len(field) :])
+            rivals[name, frozenset(new_fields[field[:-1]])].append(path in pairs)
+    for (name, _), is_paired in rivals.items():
+        check_paired(paths.show(name), sum(is_paired), len(is_paired))
     return pairs
 
 
