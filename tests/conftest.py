@@ -13,7 +13,9 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 # Compiling is most of the suite's time, and XLA's older code generator takes half as long. Newer
 # versions lack it, so CI checks the arithmetic under the usual one there.
 if jax.__version_info__ == (0, 10, 2):
-    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
+    os.environ.setdefault(
+        "XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+    )
 # Tracing makes many objects, and few cycles.
 gc.set_threshold(100_000)
 jax.config.update("jax_num_cpu_devices", 8)

@@ -1,5 +1,6 @@
 """Each example and benchmark runs, at a small size."""
 
+import importlib
 import json
 import os
 import re
@@ -100,8 +101,9 @@ def test_fsdp(options):
         ("small_models", ["--steps", 2], "wall us a step"),
     ],
 )
-def test_benchmarks(name, options, column, tmp_path):
-    python("-m", f"examples.benchmarks.{name}", *options, "--json", tmp_path / "results.json")
+def test_benchmarks(name, options, column, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "argv", [name, *map(str, options), f"--json={tmp_path}/results.json"])
+    importlib.import_module(f"examples.benchmarks.{name}").main()
     results = json.loads((tmp_path / "results.json").read_text())
     rows = results["rows"] if isinstance(results, dict) else results
     assert rows and all(row[column] > 0 for row in rows)

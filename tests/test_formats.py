@@ -47,12 +47,13 @@ def all_streams():
 
 @functools.cache
 def compare_updates(moments, amsgrad):
-    """From `(b2, scale)` to each stream's updates over the last 500 steps, beside float32's.
+    """From `(b2, scales)` to each stream's updates over the last 500 steps, beside float32's.
 
     That is the ratio of their lengths, and the cosine of the angle between them.
     """
 
     @jax.jit
+    @functools.partial(jax.vmap, in_axes=(None, 0, None), out_axes=1)
     def run(b2, scale, streams):
         both = [of.scale_by_adam(b2=b2, moments=m, amsgrad=amsgrad) for m in (moments, "float32")]
 
@@ -67,8 +68,8 @@ def compare_updates(moments, amsgrad):
         start = [tx.init([*streams[0]]) for tx in both]
         return jax.lax.scan(body, start, streams)[1][-500:].sum(0)
 
-    def compare(b2, scale):
-        narrow, exact, product = np.asarray(run(b2, scale, all_streams()), np.float64)
+    def compare(b2, scales):
+        narrow, exact, product = np.asarray(run(b2, jnp.array(scales), all_streams()), np.float64)
         return np.sqrt(narrow / exact), product / np.sqrt(narrow * exact + 1e-300)
 
     return compare
@@ -77,8 +78,9 @@ def compare_updates(moments, amsgrad):
 @each_narrow_format
 @pytest.mark.parametrize("amsgrad, b2", [(False, 0.95), (False, 0.999), (True, 0.999)])
 def test_steps_keep_their_length_and_direction(moments, amsgrad, b2):
-    for scale in IN_RANGE + OUT_OF_RANGE:
-        length, cosine = compare_updates(moments, amsgrad)(b2, scale)
+    scales = IN_RANGE + OUT_OF_RANGE
+    lengths, cosines = compare_updates(moments, amsgrad)(b2, scales)
+    for scale, length, cosine in zip(scales, lengths, cosines, strict=True):
         assert np.all(length <= 1.15), (scale, length)
         if scale in IN_RANGE:
             assert np.all(length >= 0.9) and np.all(cosine > 0.95), (scale, length, cosine)

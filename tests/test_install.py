@@ -22,13 +22,12 @@ print(jnp.abs(carry[0]).max())
 """
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_installs_and_trains(source, tmp_path):
-    requirement = f"git+{ROOT.as_uri()}"
-    if source == "wheel":
-        python("-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, ROOT)
-        (requirement,) = tmp_path.glob("*.whl")
+def test_installs_from_a_wheel_and_from_git_and_trains(tmp_path):
+    python("-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, ROOT)
+    (wheel,) = tmp_path.glob("*.whl")
     python("-m", "venv", "--without-pip", tmp_path / "env")
     clean = tmp_path / "env" / ("Scripts/python.exe" if sys.platform == "win32" else "bin/python")
-    python("-m", "pip", "--python", clean, "install", "--no-compile", requirement)
-    assert float(python("-c", PROGRAM, cwd=tmp_path, executable=clean, XLA_FLAGS="")) < 0.05
+    for requirement in wheel, f"git+{ROOT.as_uri()}":
+        python("-m", "pip", "--python", clean, "install", "--no-compile", requirement)
+        assert float(python("-c", PROGRAM, cwd=tmp_path, executable=clean, XLA_FLAGS="")) < 0.05
+        python("-m", "pip", "--python", clean, "uninstall", "--yes", "optax_fused")

@@ -244,7 +244,7 @@ def make(options: Options, grads: Any, state: FusedState, params: Any) -> tuple[
     absent = {p for p in (*everyone, *grad_at) if is_absent(grad_at.get(p))}
     if absent and setup.member_dtype is not None:
         known = {*everyone, *(absent if param_at is None else ())}
-        shapes = {path: np.shape((param_at or grad_at).get(path)) for path in known}
+        shapes = {path: np.shape((param_at or grad_at).get(path, 0)) for path in known}
         needed |= set(owners(state.members, shapes).values())
     if params is None and (missing := needed & absent):
         raise ValueError(
