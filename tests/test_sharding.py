@@ -301,3 +301,24 @@ def test_members_whose_arrays_are_smaller_than_the_parameters(member, kind, opti
             state = jax.device_put(state, of.state_shardings(tx, params))
         found, _ = train(tx, params, grads, state=state)
     assert_close(found, train(tx, PARAMS, GRADS)[0])
+
+
+@pytest.mark.parametrize(
+    "kind, member",
+    [
+        ("Explicit", optax.apply_if_finite(optax.novograd(0.1), 3)),
+        ("Auto", optax.chain(of.adamw(0.1), optax.scale_by_lbfgs(2))),
+    ],
+)
+def test_members_work_on_their_share_of_replicated_parameters(kind, member):
+    mesh, params = make_mesh(kind), draw(0, SHAPES)
+    tx, grads = of.chain(member, shardings=named(mesh)), gradients(params, 2)
+    placed, *placed_grads = (jax.device_put(x, named(mesh, REPLICATED)) for x in (params, *grads))
+    with jax.set_mesh(mesh) if kind == "Explicit" else contextlib.nullcontext():
+        state, wanted = tx.init(placed), of.state_shardings(tx, placed)
+        found, _ = train(tx, placed, placed_grads, state=state)
+    pairs = zip(jax.tree.leaves_with_path(state), jax.tree.leaves(wanted), strict=True)
+    for (keys, x), sharding in pairs:
+        assert x.sharding.is_equivalent_to(sharding, x.ndim), keys
+        assert x.shape[-2:] != SHAPES["last"] or sharding.shard_shape(x.shape)[-1] == 16
+    assert_close(found, train(member, params, grads)[0], 1e-5)

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 import optax
-from jax.sharding import NamedSharding
+from jax.sharding import NamedSharding, PartitionSpec
 
 from optax_fused._common import paths
 from optax_fused._common.indices import explicit_sharding
@@ -55,8 +55,12 @@ def state_shardings(tx: optax.GradientTransformation, params: Any) -> Any:
         sharding: Any = known[owner] if is_usable else everywhere
         if hint is not None and named:
             sharding = NamedSharding(getattr(hint, "mesh", named[0].mesh), placement.spec_of(hint))
-        if leaves[owner].shape != leaf.shape:
+        extra = leaf.ndim - len(shapes[owner])
+        if leaf.shape[extra:] != shapes[owner] or (extra and typed is not None):
             sharding = other
+        elif extra and named:
+            # A stack of arrays like the parameter, as L-BFGS keeps.
+            sharding = sharding.update(spec=PartitionSpec(*(None,) * extra, *sharding.spec))
         offloaded = note is not None and is_offloaded(note.setup, hint)
         moves = offloaded and (
             leaves[owner].shape == leaf.shape or is_large(leaf, leaves[owner].shape)

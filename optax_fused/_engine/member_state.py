@@ -78,6 +78,9 @@ def init(options: Options, members: Any, params: Any, trained: Mapping[Path, Any
     """The members' fresh state, for the `trained` leaves of `params`."""
     hints = placement.hints(options.shardings, params, trained)
     wide = {path: jnp.asarray(x, widened(jnp.result_type(x))) for path, x in trained.items()}
+    wide |= {
+        p: placement.copy(x, x.dtype, hints[p]) for p, x in wide.items() if hints[p] is not None
+    }
     state, setup = members.init(tree_of(params, wide)), options.setup
     shapes = {path: x.shape for path, x in wide.items()}
     found = places(state, shapes)

@@ -25,6 +25,7 @@ from optax_fused._pipeline.program import ACTIVE, GRAD, GRAD_SUM, PARAM, RESIDUA
 from optax_fused._pipeline.step import Step
 from optax_fused._rules.base import Identity
 from optax_fused._sharding import host
+from optax_fused._sharding.placement import reshard_as
 from optax_fused._state.state import find_states
 
 _KEPT = "kept"
@@ -100,6 +101,11 @@ def update(
     plans = context.plan.leaves
     number_of = {plan.path: number for number, plan in enumerate(plans)}
     works = [dispatch.Work(Step(x.dtype, Identity(), Float32(()), None), x.layout) for x in plans]
+    # The members work where their state is, as our own rules do.
+    leaves = [
+        leaf | {n: reshard_as(leaf[n], plan.layout.typed) for n in (GRAD, PARAM) if n in leaf}
+        for plan, leaf in zip(plans, leaves, strict=True)
+    ]
     prepared = dispatch.run(works, columns, only(leaves, GRAD, GRAD_SUM))[0]
     grads = {path: prepared[number][UPDATE] for path, number in number_of.items()}
     params = None

@@ -44,7 +44,7 @@ class Layout:
     inner: Split | None
     #: The strides of the unsharded leaf.
     strides: tuple[int, ...]
-    #: On an Explicit mesh, the sharding in the type of the leaf's state. Work is done there.
+    #: On an Explicit mesh, the sharding of the leaf's state, as a type. Work is done there.
     typed: NamedSharding | None
 
     @property
@@ -78,7 +78,7 @@ def find(array: Any, hint: placement.Hint, count: Array) -> Layout:
     aval = jax.typeof(array)
     mesh = placement.mesh_of(array, hint)
     shape, manual = aval.shape, mesh.manual_axes
-    open_axes = set(mesh.axis_names) - set(manual)
+    open_axes, typed = set(mesh.axis_names) - set(manual), explicit_sharding(array)
     if hint is None or mesh.empty:
         # What varies over an axis is split over it, unless the whole optimizer varies.
         varying = aval.mat.varying - jax.typeof(count).mat.varying
@@ -92,5 +92,11 @@ def find(array: Any, hint: placement.Hint, count: Array) -> Layout:
         outer = placement.split(spec, len(shape), manual)
         # Under pmap, a scalar is a shard of a vector.
         inner = placement.split(spec, len(shape), open_axes)[: len(shape)]
+        # The state of a chain's members is not here, so `array` may be a replicated parameter.
+        wanted, found = (
+            placement.split(x, len(shape), mesh.explicit_axes) for x in (spec, aval.sharding.spec)
+        )
+        if typed is not None and wanted[: len(shape)] != found:
+            typed = NamedSharding(typed.mesh, spec_of(wanted))
     whole = [n * parts(mesh, entry) for n, entry in zip(shape, outer, strict=False)]
-    return Layout(mesh, outer, inner, strides_of(whole), explicit_sharding(array))
+    return Layout(mesh, outer, inner, strides_of(whole), typed)
