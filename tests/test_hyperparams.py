@@ -1,5 +1,7 @@
 """Hyperparameters are state: changing one takes effect, and compiles nothing."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,6 +16,7 @@ from support import (
     each_interface,
     gradients,
     stepper,
+    through_update,
     train,
 )
 
@@ -186,3 +189,43 @@ def test_a_value_is_set_in_each_optimizer_that_has_it():
     state = of.set_hyperparams(tx.init(draw(0)), weight_decay=0.25, b1=0.5)
     a, b = (of.get_hyperparams(state.inner_states[name]) for name in "ab")
     assert (a["weight_decay"], a["b1"], b["b1"]) == (0.25, 0.5, 0.5)
+
+
+def test_a_function_needs_no_value_past_the_last_step():
+    def run(library, rate):
+        tx, params = library.sgd(rate), draw(0)
+        return train(tx, params, gradients(params), step=functools.partial(through_update, tx))[0]
+
+    def table(count):
+        return [0.1, 0.2, 0.3][count]
+
+    assert_close(run(of, table), run(optax, table))
+
+    def size(length, library):
+        tx, params = library.sgd(lambda count: 0.1 * jnp.sqrt(1 - count / length)), draw(0)
+
+        def step(carry, _):
+            return through_update(tx, params, carry[1], carry[0]), None
+
+        result, state = jax.lax.scan(step, (params, tx.init(params)), length=3)[0]
+        return optax.tree.norm(result), state
+
+    (found, state), (expected, _) = (jax.grad(size, has_aux=True)(2.5, x) for x in (of, optax))
+    assert_close(found, expected, 1e-5)
+    assert all(np.isfinite(x).all() for x in jax.tree.leaves(state))
+
+
+def test_a_function_that_changes_with_each_call_raises():
+    rates = iter([0.1, 0.2, 0.3])
+    with pytest.raises(ValueError, match=r"learning_rate returns 0.1 and then 0.2"):
+        of.sgd(lambda _: next(rates)).init(draw(0))
+
+
+def test_a_weakly_typed_float64_keeps_its_digits():
+    def update(rate, library):
+        tx, params = library.adam(rate), jnp.ones(4, jnp.float64)
+        return tx.update(params, tx.init(params), params)[0]
+
+    with jax.enable_x64(True):
+        found, expected = (jax.jit(update, static_argnums=1)(0.1, x) for x in (of, optax))
+        assert_close(found, expected, 1e-12)

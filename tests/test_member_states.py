@@ -133,7 +133,7 @@ def test_a_new_member_takes_no_others_count(make, front):
 @pytest.mark.parametrize("make", [optax.adabelief, optax.amsgrad])
 def test_another_optimizers_moments_are_not_taken_for_their_namesakes(make):
     _, state = train(optax.lion(0.1), PARAMS, GRADS)
-    with pytest.raises(ValueError, match="no place for 0/mu/bias"):
+    with pytest.raises(ValueError, match="no place for 0/count, 0/mu/bias"):
         of.convert_state(state, of.chain(make(0.1)), PARAMS)
 
 
@@ -146,6 +146,7 @@ def test_another_optimizers_moments_are_not_taken_for_their_namesakes(make):
         ((250, 256), (260, 256), False),
         ((256, 256), (260, 256), False),
         ((120, 256), (130, 256), False),
+        ((64, 128, 256), (256, 128, 256), False),
     ],
 )
 def test_adafactors_rows_never_become_its_columns(old, new, is_kept):
@@ -191,7 +192,7 @@ def test_a_part_that_gains_its_first_leaf_keeps_its_count():
 
 def test_a_live_state_is_not_taken_for_another_type_with_the_same_fields():
     params = draw(0, {"w": (1024, 1024)})
-    with pytest.raises(ValueError, match="no place for 0/mu/w, 0/nu/w"):
+    with pytest.raises(ValueError, match="no place for 0/count, 0/mu/w, 0/nu/w"):
         of.convert_state(optax.adam(0.1).init(params), of.chain(optax.adabelief(0.1)), params)
 
 
@@ -238,3 +239,68 @@ def test_a_gradient_of_none_is_an_inactive_leaf_whatever_its_arrays_are_called(m
     assert_same_bits(
         found, train(tx, params, [params], active={"mu": False, "w": False, "x": True})
     )
+
+
+def two_injected(library):
+    sgd = optax.inject_hyperparams(library.sgd)(0.1, momentum=0.9)
+    adamw = optax.inject_hyperparams(library.adamw)(1e-3, b2=0.9, weight_decay=0.5)
+    return optax.partition({0: sgd, 1: adamw}, {"bias": 0, "kernel": 1})
+
+
+@pytest.mark.parametrize("old, new", [(optax, of), (of, optax)])
+def test_injected_hyperparameters_stay_with_their_optimizer(old, new):
+    old, new = two_injected(old), two_injected(new)
+    params, state = train(old, PARAMS, GRADS[:3])
+    found, _ = train(new, params, GRADS[3:], state=of.convert_state(state, new, params))
+    assert_close(found, train(old, params, GRADS[3:], state=state)[0])
+
+
+def test_a_new_member_takes_no_others_injected_rate():
+    old = optax.inject_hyperparams(optax.adamw)(1e-3)
+    new = optax.chain(optax.inject_hyperparams(optax.sgd)(0.1), old)
+    with pytest.raises(ValueError, match="state has 1 and tx has 2 of inject_hyperparams"):
+        of.convert_state(old.init(PARAMS), new, PARAMS)
+
+
+@pytest.mark.parametrize("partial", [False, True])
+@pytest.mark.parametrize("last", [optax.ema(0.9), optax.contrib.reduce_on_plateau()])
+def test_a_new_member_takes_no_schedules_count(last, partial):
+    _, state = train(optax.adamw(RATE), PARAMS, GRADS)
+    converted = of.convert_state(state, optax.chain(of.adamw(RATE), last), PARAMS, partial=partial)
+    assert_same_bits(converted[1], jax.tree.map(jnp.asarray, last.init(PARAMS)))
+
+
+def test_a_state_that_is_not_recognized_is_not_dropped():
+    member, params = optax.flatten(optax.adabelief(RATE)), [PARAMS["kernel"]]
+    with pytest.raises(ValueError, match="no place for"):
+        of.convert_state(member.init(params), of.chain(member), params, partial=True)
+
+
+POOLED = optax.masked(optax.flatten(optax.rmsprop(0.1)), {"a": True, "b": True, "c": False})
+SUMMING = optax.chain(optax.sgd(0.1), optax.apply_every(2))
+
+
+@pytest.mark.parametrize(
+    "member, options, active, message",
+    [
+        (POOLED, {"moments": "bfloat16"}, None, "out of optax.flatten"),
+        (POOLED, {"offload": True}, None, "out of optax.flatten"),
+        (POOLED, {}, {"a": True, "b": False, "c": True}, "out of optax.flatten"),
+        (SUMMING, {}, {"a": True, "b": False, "c": True}, "Pass accumulate="),
+    ],
+)
+def test_a_member_that_cannot_treat_its_leaves_apart_raises(member, options, active, message):
+    params = draw(0, dict.fromkeys("abc", (1024, 1024)))
+    with pytest.raises(ValueError, match=message):
+        train(of.chain(member, **options), params, [params], active=active)
+    found, _ = train(of.chain(member, skip_nonfinite=True), params, [params] * 2)
+    assert_close(found, train(member, params, [params] * 2)[0])
+
+
+def test_a_line_search_keeps_its_gradient_as_it_is():
+    def loss(params):
+        return optax.tree.norm(params)
+
+    state = of.chain(optax.lbfgs(), moments="bfloat16").init(PARAMS)
+    found = optax.value_and_grad_from_state(loss)(PARAMS, state=state)
+    assert_close(found, jax.value_and_grad(loss)(PARAMS))

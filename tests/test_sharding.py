@@ -322,3 +322,14 @@ def test_members_work_on_their_share_of_replicated_parameters(kind, member):
         assert x.sharding.is_equivalent_to(sharding, x.ndim), keys
         assert x.shape[-2:] != SHAPES["last"] or sharding.shard_shape(x.shape)[-1] == 16
     assert_close(found, train(member, params, grads)[0], 1e-5)
+
+
+@pytest.mark.parametrize("inner", [optax.adam(0.1), of.adam(0.1, offload=True)])
+def test_state_shardings_under_a_wrapper_that_changes_the_tree(inner):
+    tx, params = optax.lookahead(inner, 2, 0.5), jax.device_put(PARAMS, named(make_mesh("Auto")))
+    params = optax.LookaheadParams.init_synced(params)
+    pairs = zip(
+        *map(jax.tree.leaves, (tx.init(params), of.state_shardings(tx, params))), strict=True
+    )
+    for x, sharding in pairs:
+        assert not x.ndim or x.sharding.is_equivalent_to(sharding, x.ndim)

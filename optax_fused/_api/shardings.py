@@ -9,7 +9,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from optax_fused._common import paths
 from optax_fused._common.indices import explicit_sharding
-from optax_fused._common.owners import owners
+from optax_fused._common.owners import Shape, owners
 from optax_fused._engine.member_state import is_large
 from optax_fused._interop.notes import notes_of
 from optax_fused._sharding import host, placement
@@ -44,45 +44,57 @@ def state_shardings(tx: optax.GradientTransformation, params: Any) -> Any:
     shapes = {path: np.shape(leaf) for path, leaf in leaves.items()}
     outside = owners(state, shapes)
 
-    def of_leaf(owner: paths.Path | None, leaf: Any, note: InitNote | None = None) -> Any:
+    def namesake(path: paths.Path, shape: Shape) -> paths.Path | None:
+        """The parameter that an array is for, if a wrapper such as lookahead changes the tree."""
+        if shapes.get(path) == shape:
+            return path
+        shared = {p: len({*p} & {*path}) for p, own in shapes.items() if own == shape != ()}
+        return max(filter(shared.get, shared), key=shared.__getitem__, default=None)
+
+    def of_leaf(owner: paths.Path | None, leaf: Any, shape: Shape, hint: Any = None) -> Any:
+        """For an array that belongs to a parameter of `shape`."""
         # On an Explicit mesh, even an array of another shape has a sharding as part of its type.
         typed = explicit_sharding(leaf) if named else None
         other = everywhere if typed is None else NamedSharding(named[0].mesh, typed.spec)
-        if owner is None:
-            return other
-        hint = note.leaves[owner].hint if note and owner in note.leaves else None
-        is_usable = isinstance(known[owner], NamedSharding) if named else known[owner]
-        sharding: Any = known[owner] if is_usable else everywhere
+        sharding: Any = other
         if hint is not None and named:
             sharding = NamedSharding(getattr(hint, "mesh", named[0].mesh), placement.spec_of(hint))
-        extra = leaf.ndim - len(shapes[owner])
-        if leaf.shape[extra:] != shapes[owner] or (extra and typed is not None):
-            sharding = other
-        elif extra and named:
+        elif owner is not None:
+            is_usable = isinstance(known[owner], NamedSharding) if named else known[owner]
+            sharding = known[owner] if is_usable else everywhere
+        extra = leaf.ndim - len(shape)
+        if leaf.shape[extra:] != shape or (extra and typed is not None):
+            return other
+        if extra and named:
             # A stack of arrays like the parameter, as L-BFGS keeps.
-            sharding = sharding.update(spec=PartitionSpec(*(None,) * extra, *sharding.spec))
-        offloaded = note is not None and is_offloaded(note.setup, hint)
-        moves = offloaded and (
-            leaves[owner].shape == leaf.shape or is_large(leaf, leaves[owner].shape)
-        )
-        return sharding.with_memory_kind(host.KIND) if moves else sharding
+            return sharding.update(spec=PartitionSpec(*(None,) * extra, *sharding.spec))
+        return sharding
 
-    def of_members(members: Any, note: InitNote) -> Any:
-        inside = owners(members, shapes)
-        return paths.rebuild(
-            members, lambda path, x: of_leaf(inside.get(path), x, note) if x.shape else everywhere
-        )
+    def of_ours(path: paths.Path | None, leaf: Any, note: InitNote) -> Any:
+        """For an array of the leaf at `path`, in the tree that our optimizer was given."""
+        if path is None:
+            return of_leaf(None, leaf, leaf.shape)
+        shape, hint = note.leaves[path].shape, note.leaves[path].hint
+        sharding = of_leaf(namesake(path, shape), leaf, shape, hint)
+        moves = is_offloaded(note.setup, hint) and (shape == leaf.shape or is_large(leaf, shape))
+        return sharding.with_memory_kind(host.KIND) if moves else sharding
 
     def of_state(node: Any, note: InitNote) -> Any:
         moments = {
-            field: paths.rebuild(tree, lambda path, x: of_leaf(paths.ending(path, leaves), x, note))
+            field: paths.rebuild(tree, lambda path, x: of_ours(path, x, note))
             for field, tree in node.moments.items()
         }
-        small = jax.tree.map(lambda _: everywhere, node)
-        return small._replace(moments=moments, members=of_members(node.members, note))
+        inside = owners(node.members, {path: x.shape for path, x in note.trained.items()})
+        members = paths.rebuild(
+            node.members, lambda p, x: of_ours(inside.get(p), x, note) if x.shape else everywhere
+        )
+        return jax.tree.map(lambda _: everywhere, node)._replace(moments=moments, members=members)
 
     def of_node(keys: Any, node: Any) -> Any:
         path = paths.plain(keys)
-        return of_state(node, notes[path]) if is_state(node) else of_leaf(outside.get(path), node)
+        if is_state(node):
+            return of_state(node, notes[path])
+        owner = outside[path] if path in outside else namesake(path, node.shape)
+        return of_leaf(owner, node, node.shape if owner is None else shapes[owner])
 
     return jax.tree.map_with_path(of_node, state, is_leaf=is_state)

@@ -1,7 +1,7 @@
 """The state of a chain's members: which of its arrays are rounded, and which live on the host."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -19,9 +19,11 @@ from optax_fused._state.init import is_offloaded
 from optax_fused._state.options import Options
 from optax_fused._state.state import find_states, is_state
 
-#: Where Optax's optimizers keep a copy of the parameters, to measure from or to return to. They
-#: would take a rounding error for a distance travelled.
-_ORIGINS = ("cache", "init_params", "init_particles", "params", "params0", "x0")
+#: Where Optax's optimizers keep a copy of the parameters or of the gradients, to measure from or
+#: to return to. They would take a rounding error for a distance travelled.
+_ORIGINS = ("cache", "grad", "init_params", "init_particles", "params", "params0", "updates", "x0")
+#: The sums of `optax.MultiSteps` and `optax.apply_every`.
+_SUMS = ("acc_grads", "grad_acc")
 
 
 class Held(NamedTuple):
@@ -61,6 +63,23 @@ def _check_ours(members: Any, params: Any) -> None:
             )
 
 
+def _check_not_pooled(
+    request: str, members: Any, model: Any, state: Any, shapes: Shapes, found: Collection[Path]
+) -> None:
+    """Raises for an array that belongs to no parameter, and yet grows with them."""
+    arrays = paths.flatten(state, is_state).items()
+    loose = {p: np.shape(x) for p, x in arrays if p not in found and not is_state(x) and np.ndim(x)}
+    if not loose:
+        return
+    doubled = {p: jax.ShapeDtypeStruct([2 * n for n in x], FLOAT32) for p, x in shapes.items()}
+    for path, x in paths.leaves(jax.eval_shape(members.init, tree_of(model, doubled))).items():
+        if loose.get(path, x.shape) != x.shape:
+            raise ValueError(
+                f"{request} needs an array for each leaf, but a member of the chain keeps its "
+                f"leaves together in {paths.show(path)}. Take the member out of optax.flatten."
+            )
+
+
 def _mirrors(state: Any, found: Mapping[Path, Place], shapes: Shapes) -> set[Path]:
     """Those arrays of the members that are shaped like their parameter.
 
@@ -89,6 +108,9 @@ def init(options: Options, members: Any, params: Any, trained: Mapping[Path, Any
     if find_states(state):
         _check_ours(members, tree_of(params, wide))
 
+    if setup.member_dtype != FLOAT32 or any(is_offloaded(setup, x) for x in hints.values()):
+        _check_not_pooled("moments= or offload=", members, params, state, shapes, found)
+
     def keep(path: Path, leaf: Any) -> Any:
         if path not in found:
             return leaf
@@ -103,11 +125,19 @@ def init(options: Options, members: Any, params: Any, trained: Mapping[Path, Any
     return placement.scalars_beside(paths.rebuild(state, keep), anchor)
 
 
-def hold(plan: Plan, members: Any, model: Any, state: Any) -> Held:
+def hold(plan: Plan, members: Any, model: Any, state: Any, some_sit_out: bool) -> Held:
     """`state`, with what is offloaded on the host."""
     leaves = {leaf.path: leaf for leaf in plan.leaves}
     shapes = {path: leaf.shape for path, leaf in leaves.items()}
     found, narrow = places(state, shapes), frozenset[Path]()
+    if some_sit_out:
+        request = "active=, or a gradient of None,"
+        _check_not_pooled(request, members, model, state, shapes, found)
+        for tree in (tree for tree, _ in found.values() if tree[-1] in _SUMS):
+            raise ValueError(
+                f"{request} would leave an old sum in {paths.show(tree)} of the chain's members. "
+                "Pass accumulate= to optax_fused.chain, in place of MultiSteps or apply_every."
+            )
     if plan.setup.member_dtype == jnp.bfloat16:
         # Only the members' own `init` knows which of these arrays they chose to keep narrow.
         wide = {path: jax.ShapeDtypeStruct(x.shape, x.dtype) for path, x in leaves.items()}

@@ -111,7 +111,8 @@ class Optimizer:
         if self.members is None:
             results = small, written = compiled_advance(plan, in_place, *arguments)
         else:
-            held = member_state.hold(plan, self.members, model, state.members)
+            some_sit_out = controls.active is not None
+            held = member_state.hold(plan, self.members, model, state.members, some_sit_out)
             theirs = {name: x for name, x in extra.items() if name not in EXTRA_ARGUMENTS}
             members = functools.partial(chained.update, self.members, held, model, theirs)
             small, written = advance(

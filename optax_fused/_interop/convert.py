@@ -125,10 +125,14 @@ def convert(state: Any, tx: Any, params: Any, partial: bool) -> Any:
     owned = places(fresh, {path: np.shape(x) for path, x in paths.leaves(params).items()})
     trees = {paths.canonical(path): paths.canonical(place.tree) for path, place in owned.items()}
 
-    def differ(a: Path, b: Path) -> bool:
-        return a in old_types and b in new_types and old_types[a] is not new_types[b]
+    old_fields = reading.fields_of(state)
 
-    values = match_others(old, new, trees, differ, partial)
+    def fits(a: Path, b: Path, fields: set[str]) -> bool:
+        # Adam and AdaBelief have the same fields.
+        differ = a in old_types and b in new_types and old_types[a] is not new_types[b]
+        return fields <= old_fields[a] and not differ
+
+    values = match_others(old, new, trees, order, fits, partial)
     counts, carried = [], set()
     continued = _sources_of(sources, targets, matched)
     for target, leaves, own in zip(targets, matched, continued, strict=True):

@@ -4,7 +4,7 @@ They are known by the names of their fields, as a checkpoint has lost their type
 """
 
 import collections
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
 
@@ -12,21 +12,51 @@ from optax_fused._common import paths
 from optax_fused._common.owners import Shape
 from optax_fused._common.paths import Path
 from optax_fused._interop.matching import check_paired, mismatch
-from optax_fused._interop.saved import Flat, children_of, names_only
+from optax_fused._interop.saved import Flat, names_only
 from optax_fused._interop.writing import overlap
 
 #: An array's field, by name, and the rest of its path if that field is a tree like the parameters.
 _Key = tuple[Path, Path]
-#: Whether an old node and a new one are known to be of different types.
-_Differ = Callable[[Path, Path], bool]
+#: Whether an old node may be a state of the type of a new one, which has these fields.
+_Fits = Callable[[Path, Path, set[str]], bool]
 
 
-def _pairs(
-    old: Flat, fields: Mapping[Path, Path], moments: set[Path], differ: _Differ
-) -> dict[Path, Path]:
+def _injected(flat: Iterable[Path]) -> dict[Path, set[str]]:
+    """The states of `optax.inject_hyperparams`, in order, and the arguments that each holds."""
+    found = collections.defaultdict(set)
+    for path in sorted(flat, key=paths.sort_key):
+        if path[-2:-1] == ("hyperparams",):
+            found[path[:-2]].add(path[-1])
+    return dict(found)
+
+
+def _injected_pairs(old: Flat, new: Mapping[Path, set[str]]) -> dict[Path, Path]:
+    """Such a state continues one old one, with which it need not share all of its arguments."""
+    sources, pairs = _injected(old), {}
+    free = set(sources)
+    for node, names in new.items():
+        alike = [n for n in sources if names_only(n) == names_only(node) and sources[n] & names]
+        if (source := next((n for n in alike if n in free), None)) is None:
+            check_paired("inject_hyperparams", len(alike), len(alike) + 1)
+            continue
+        free.remove(source)
+        for rest in ("count",), *(("hyperparams", name) for name in names):
+            if (*source, *rest) in old:
+                pairs[*node, *rest] = (*source, *rest)
+    return pairs
+
+
+def _pairs(old: Flat, fields: Mapping[Path, Path], fits: _Fits) -> dict[Path, Path]:
     """The old array that each new one continues, if there is one."""
+    injected = _injected(path for path, field in fields.items() if path == field)
+    pairs = {path: x for path, x in _injected_pairs(old, injected).items() if path in fields}
+    taken = set(pairs.values())
+    fields = {
+        path: field
+        for path, field in fields.items()
+        if path not in pairs and not (path[-2:-1] == ("hyperparams",) and path[:-2] in injected)
+    }
     queues: dict[_Key, list[Path]] = collections.defaultdict(list)
-    old_fields = children_of(old)
     new_fields: dict[Path, set[str]] = collections.defaultdict(set)
     for path in sorted(old, key=paths.sort_key):
         for n in range(len(path) + 1):
@@ -35,45 +65,49 @@ def _pairs(
         new_fields[field[:-1]].update(names_only(field[-1:]))
 
     # Many kinds of state have a `count` or a `mu`. Those with the most fields choose first,
-    # among the old states that have all of them. All but moments may then come from any.
-    order = sorted(fields, key=lambda p: (-len(new_fields[fields[p][:-1]]), paths.sort_key(p)))
-    pairs: dict[Path, Path] = {}
-    taken: set[Path] = set()
-    for is_strict in True, False:
-        for path in order:
-            field = fields[path]
-            if path in pairs or (path in moments and not is_strict):
-                continue
-            rest, wanted = path[len(field) :], new_fields[field[:-1]]
-            for source in queues[names_only(field), rest]:
-                node = source[: len(source) - len(rest)][:-1]
-                fits = wanted <= old_fields[node] and not differ(node, field[:-1])
-                if source not in taken and (fits or not is_strict):
-                    pairs[path] = source
-                    taken.add(source)
-                    break
-
+    # among the old states that have all of them.
     rivals = collections.defaultdict(list)
-    for path, field in fields.items():
+    for path in sorted(fields, key=lambda p: (-len(new_fields[fields[p][:-1]]), paths.sort_key(p))):
+        field = fields[path]
+        rest, wanted = path[len(field) :], new_fields[field[:-1]]
+        for source in queues[names_only(field), rest]:
+            node = source[: len(source) - len(rest)][:-1]
+            if source not in taken and fits(node, field[:-1], wanted):
+                pairs[path] = source
+                taken.add(source)
+                break
         # A schedule that is new goes on from the step that was reached, as the old ones do.
         if field[-1:] != ("count",):
-            name = (*names_only(field), *path[len(field) :])
-            rivals[name, frozenset(new_fields[field[:-1]])].append(path in pairs)
+            rivals[(*names_only(field), *rest), frozenset(wanted)].append(path in pairs)
     for (name, _), is_paired in rivals.items():
         check_paired(paths.show(name), sum(is_paired), len(is_paired))
     return pairs
 
 
-def _axes_may_have_moved(old: tuple[Shape, Shape], new: tuple[Shape, Shape]) -> bool:
-    """Whether Adafactor's rows and columns, which it chooses by size, may mean other axes now."""
-    if old == new or (1,) in (old[0], new[0]) or len(old[0]) != len(new[0]):
-        return old != new
-    kept, swapped = (np.abs(np.subtract(x, new)) for x in (old, old[::-1]))
-    return (np.count_nonzero(swapped), swapped.sum()) <= (np.count_nonzero(kept), kept.sum())
+def _factored_axes(shape: Shape) -> tuple[int, ...]:
+    """The axes that Adafactor's columns and its rows lack: the two longest."""
+    return tuple(np.argsort(shape)[-2:])
+
+
+def _keeps_axes(rows: Shape, columns: Shape, shape: Shape) -> bool:
+    """Whether Adafactor's saved rows and columns mean the same axes in a leaf of `shape`.
+
+    They do not show the old leaf's shape in full, which is taken to be the nearest that fits.
+    """
+    shapes = {(*rows[:n], max(columns), *rows[n:]) for n in range(len(shape))}
+    fitting = [
+        old
+        for old in shapes
+        if [tuple(np.delete(old, n)) for n in _factored_axes(old)] == [columns, rows]
+    ]
+    changes = {old: np.abs(np.subtract(old, shape)) for old in fitting if len(old) == len(shape)}
+    distances = {old: (np.count_nonzero(x), x.sum()) for old, x in changes.items()}
+    nearest = [old for old, x in distances.items() if x == min(distances.values())]
+    return {*map(_factored_axes, nearest)} == {_factored_axes(shape)}
 
 
 def match_others(
-    old: Flat, new: Flat, tree_of: Mapping[Path, Path], differ: _Differ, partial: bool
+    old: Flat, new: Flat, tree_of: Mapping[Path, Path], params: Flat, fits: _Fits, partial: bool
 ) -> Flat:
     """Moves to the result the arrays of `old` that have a place in `new`.
 
@@ -81,12 +115,13 @@ def match_others(
       old: What is left of the saved state.
       new: The same of the fresh one.
       tree_of: For each new array that belongs to a parameter, where its tree starts.
-      differ: Tells apart states that have the same fields, as Adam and AdaBelief do.
+      params: The new parameters.
+      fits: Tells apart the kinds of state.
       partial: Whether the parameters may have changed.
     """
     fields = {path: tree_of.get(path, path) for path in new}
     trees = {tree_of[path] for path in new if path in tree_of}
-    pairs = _pairs(old, fields, {p for p in new if p in tree_of and np.ndim(new[p])}, differ)
+    pairs = _pairs(old, fields, fits)
     found = {path: old.pop(source) for path, source in pairs.items()}
     continued = {fields[path] for path in found}
 
@@ -96,8 +131,12 @@ def match_others(
             mismatch(path[len(field) :], what, "nothing", np.shape(new[path]))
         if partial and field[-1:] == ("v_row",):
             own = [(*field[:-1], name, *path[len(field) :]) for name in ("v_row", "v_col", "v")]
-            if all(p in found for p in own) and _axes_may_have_moved(
-                *((np.shape(x[own[0]]), np.shape(x[own[1]])) for x in (found, new))
+            before, now = ([np.shape(x.get(p, 0)) for p in own] for x in (found, new))
+            shape = np.shape(params.get(path[len(field) :], 0))
+            # A leaf that is not factored has rows and columns of one element.
+            is_whole = before[:2] == now[:2] == [(1,), (1,)]
+            if all(p in found for p in own) and not (
+                is_whole or (before[2] == now[2] and _keeps_axes(before[0], before[1], shape))
             ):
                 found |= {p: new[p] for p in own}
     for path, x in found.items():
@@ -108,7 +147,7 @@ def match_others(
 
     if partial:
         # What a dropped or frozen parameter has left in a tree that the new state still has.
-        names = {names_only(field) for field in trees}
+        names = {names_only(field) for field in trees if field in continued or names_only(field)}
         kept = {(names_only(field), path[len(field) :]) for path, field in fields.items()}
         for path in list(old):
             keys = [(names_only(path[:n]), path[n:]) for n in range(len(path))]

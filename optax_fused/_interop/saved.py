@@ -86,6 +86,15 @@ def children_of(flat: Flat) -> dict[Path, set[str]]:
     return children
 
 
+def fields_of(tree: Any) -> dict[Path, set[str]]:
+    """`children_of` a tree, with the fields that hold no array."""
+
+    def is_empty(node: Any) -> bool:
+        return node is None or (isinstance(node, tuple | list | dict) and not node)
+
+    return children_of(dict.fromkeys(map(paths.canonical, paths.flatten(tree, is_empty))))
+
+
 def _below(flat: Flat, prefix: Path) -> Flat:
     return {path[len(prefix) :]: x for path, x in flat.items() if path[: len(prefix)] == prefix}
 

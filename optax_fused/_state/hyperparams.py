@@ -6,7 +6,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
 from optax_fused._common.checks import (
@@ -62,14 +62,34 @@ def check_together(rule: type[Rule], values: Mapping[str, Any]) -> None:
         rule.check({n: x.segments[:, 2:].min() if callable(x) else x for n, x in own.items()})
 
 
-def at_step(value: Value, count: Array) -> Any:
-    return value(count) if callable(value) else value
+def check_function(name: str, function: Any, count: Array, allowed: Range) -> None:
+    first, second = function(count), function(count)
+    check(name, first, allowed)
+    if not is_traced((first, second)) and first != second:
+        raise ValueError(
+            f"The function for {name} returns {first} and then {second} for the same step. We "
+            "call it more than once a step, so make it depend on its argument alone."
+        )
+
+
+def ahead(function: Any, count: Array, otherwise: Any) -> Any:
+    """A function's value for the next step, which is only reported.
+
+    Optax never asks for the step after the last, so the function need have no value there.
+    """
+    try:
+        value = two_floats(function(count))[0]
+    except Exception:
+        return otherwise
+    if is_traced((value, otherwise)):
+        return lax.stop_gradient(jnp.where(jnp.isfinite(value), value, otherwise))
+    return value if np.isfinite(value) else otherwise
 
 
 def two_floats(value: Any) -> tuple[Any, Any]:
     """A number as a float32, and what that drops. Without it, `1 - 0.999` is off by 1e-5."""
     if is_traced(value):
-        value = jnp.minimum(value.astype(jnp.result_type(value, jnp.float32)), LARGEST)
+        value = jnp.minimum(value.astype(jnp.promote_types(value.dtype, jnp.float32)), LARGEST)
         rounded = value.astype(jnp.float32)
         return rounded, (value - rounded).astype(jnp.float32)
     value = LARGEST if float(value) == math.inf else float(value)

@@ -115,9 +115,11 @@ def given(values: Mapping[str, Mapping[str, Value]], count: Array, then: Array) 
     for value in {id(value): value for value in flat}.values():
         if isinstance(value, Schedule):
             first, second = jnp.unstack(value(jnp.stack([count, then])))
-        else:
-            first, second = (hyperparams.at_step(value, step) for step in (count, then))
-        found[id(value)] = (*hyperparams.two_floats(first), hyperparams.two_floats(second)[0])
+            found[id(value)] = (*hyperparams.two_floats(first), hyperparams.two_floats(second)[0])
+            continue
+        now, remainder = hyperparams.two_floats(value(count) if callable(value) else value)
+        later = hyperparams.ahead(value, then, now) if callable(value) else now
+        found[id(value)] = now, remainder, later
     xp: Any = jnp if is_traced(found) else np
     return Given(*map(xp.stack, zip(*(found[id(value)] for value in flat), strict=True)))
 
