@@ -215,10 +215,12 @@ def test_a_function_needs_no_value_past_the_last_step():
     assert all(np.isfinite(x).all() for x in jax.tree.leaves(state))
 
 
-def test_a_function_that_changes_with_each_call_raises():
-    rates = iter([0.1, 0.2, 0.3])
-    with pytest.raises(ValueError, match=r"learning_rate returns 0.1 and then 0.2"):
-        of.sgd(lambda _: next(rates)).init(draw(0))
+@pytest.mark.parametrize("steady", [0, 2, 7])
+def test_a_function_that_changes_with_each_call_raises(steady):
+    rates, params = iter([0.1] * steady + [*np.arange(2, 20) / 10]), draw(0)
+    tx = of.sgd(lambda _: next(rates))
+    with pytest.raises(ValueError, match=r"learning_rate returns .* and then"):
+        train(tx, params, gradients(params), step=functools.partial(through_update, tx))
 
 
 def test_a_weakly_typed_float64_keeps_its_digits():

@@ -283,9 +283,9 @@ SUMMING = optax.chain(optax.sgd(0.1), optax.apply_every(2))
 @pytest.mark.parametrize(
     "member, options, active, message",
     [
-        (POOLED, {"moments": "bfloat16"}, None, "out of optax.flatten"),
-        (POOLED, {"offload": True}, None, "out of optax.flatten"),
-        (POOLED, {}, {"a": True, "b": False, "c": True}, "out of optax.flatten"),
+        (POOLED, {"moments": "bfloat16"}, None, "without optax.flatten"),
+        (POOLED, {"offload": True}, None, "without optax.flatten"),
+        (POOLED, {}, {"a": True, "b": False, "c": True}, "without optax.flatten"),
         (SUMMING, {}, {"a": True, "b": False, "c": True}, "Pass accumulate="),
     ],
 )
@@ -293,8 +293,32 @@ def test_a_member_that_cannot_treat_its_leaves_apart_raises(member, options, act
     params = draw(0, dict.fromkeys("abc", (1024, 1024)))
     with pytest.raises(ValueError, match=message):
         train(of.chain(member, **options), params, [params], active=active)
-    found, _ = train(of.chain(member, skip_nonfinite=True), params, [params] * 2)
-    assert_close(found, train(member, params, [params] * 2)[0])
+
+
+@pytest.mark.parametrize("member", [optax.flatten(optax.rmsprop(0.1)), SUMMING])
+def test_such_a_member_lets_the_leaves_of_others_sit_out(member):
+    tx = optax.partition({"a": member, "b": optax.sgd(0.1)}, {"bias": "b", "kernel": "a"})
+    found, _ = train(of.chain(tx), PARAMS, [x | {"bias": None} for x in GRADS])
+    assert_close(found, train(tx, PARAMS, [x | {"bias": 0 * x["bias"]} for x in GRADS])[0])
+
+
+def test_a_member_may_be_made_for_its_shapes_alone():
+    def labels(params):
+        return jax.tree.map(lambda x: {(5,): "b", (32, 160): "a"}[x.shape], params)
+
+    member = optax.partition({"a": optax.contrib.muon(0.1), "b": optax.sgd(0.1)}, labels)
+    state = of.chain(member, moments="bfloat16").init(PARAMS)
+    assert jnp.bfloat16 in [x.dtype for x in jax.tree.leaves(state.members)]
+
+
+def test_a_number_that_labels_a_part_is_no_position():
+    def make(rates, labels):
+        parts = {n: optax.inject_hyperparams(optax.sgd)(rate) for n, rate in rates.items()}
+        return optax.partition(parts, dict(zip(PARAMS, labels, strict=True)))
+
+    old, new = make({0: 0.1, 1: 0.2}, (0, 1)), make({1: 0.2, 2: 0.1}, (2, 1))
+    with pytest.raises(ValueError, match="no place for inner_states/0"):
+        of.convert_state(old.init(PARAMS), new, PARAMS)
 
 
 def test_a_line_search_keeps_its_gradient_as_it_is():

@@ -326,10 +326,21 @@ def test_members_work_on_their_share_of_replicated_parameters(kind, member):
 
 @pytest.mark.parametrize("inner", [optax.adam(0.1), of.adam(0.1, offload=True)])
 def test_state_shardings_under_a_wrapper_that_changes_the_tree(inner):
-    tx, params = optax.lookahead(inner, 2, 0.5), jax.device_put(PARAMS, named(make_mesh("Auto")))
+    tx, mesh = optax.lookahead(inner, 2, 0.5), make_mesh("Auto")
+    a, b = (jnp.ones((8, 8), device=NamedSharding(mesh, x)) for x in (P("x"), P(None, "x")))
+    params = [[a, a], [b, a]]
     params = optax.LookaheadParams.init_synced(params)
     pairs = zip(
         *map(jax.tree.leaves, (tx.init(params), of.state_shardings(tx, params))), strict=True
     )
     for x, sharding in pairs:
         assert not x.ndim or x.sharding.is_equivalent_to(sharding, x.ndim)
+
+
+@pytest.mark.parametrize("name", ["adamw", "chain"])
+def test_init_splits_the_state_along_both_kinds_of_axis(name):
+    with jax.set_mesh(mesh := make_mesh("mixed")):
+        params = jax.device_put(PARAMS, named(mesh, REPLICATED))
+        state = ours(name, shardings=named(mesh)).init(params)
+    for moment in optax.tree.get(state, "mu"), optax.tree.get(state, "nu"):
+        assert moment["both"].sharding.is_equivalent_to(named(mesh)["both"], 2)

@@ -48,8 +48,13 @@ def state_shardings(tx: optax.GradientTransformation, params: Any) -> Any:
         """The parameter that an array is for, if a wrapper such as lookahead changes the tree."""
         if shapes.get(path) == shape:
             return path
-        shared = {p: len({*p} & {*path}) for p, own in shapes.items() if own == shape != ()}
-        return max(filter(shared.get, shared), key=shared.__getitem__, default=None)
+        # `split_real_and_imaginary` adds a name at the end.
+        shared = {
+            p: [paths.shared(p[::-1], end) for end in (path[::-1], path[-2::-1])]
+            for p, own in shapes.items()
+            if own == shape != ()
+        }
+        return max((p for p in shared if any(shared[p])), key=shared.__getitem__, default=None)
 
     def of_leaf(owner: paths.Path | None, leaf: Any, shape: Shape, hint: Any = None) -> Any:
         """For an array that belongs to a parameter of `shape`."""

@@ -88,6 +88,13 @@ def ending(path: Path, known: Collection[Path]) -> Path | None:
     return next((path[n:] for n in range(len(path) + 1) if path[n:] in known), None)
 
 
+def shared(a: Path, b: Path) -> int:
+    """How many names both paths start with."""
+    return next(
+        (n for n, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b))
+    )
+
+
 def unbox(node: Any) -> Any:
     """The array itself, where Flax has put it in a Variable."""
     return node.get_value() if hasattr(node, "get_value") else node

@@ -1,7 +1,7 @@
 """The state of a chain's members: which of its arrays are rounded, and which live on the host."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Container, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from optax_fused._common import paths, unstable
-from optax_fused._common.checks import FLOAT32, widened
+from optax_fused._common.checks import FLOAT32, is_traced, widened
 from optax_fused._common.owners import Place, Shapes, places
 from optax_fused._common.paths import Path
 from optax_fused._engine.plan import Plan
@@ -63,20 +63,28 @@ def _check_ours(members: Any, params: Any) -> None:
             )
 
 
-def _check_not_pooled(
-    request: str, members: Any, model: Any, state: Any, shapes: Shapes, found: Collection[Path]
+def _check_apart(
+    request: str, members: Any, model: Any, state: Any, shapes: Shapes, own: Container[Path]
 ) -> None:
-    """Raises for an array that belongs to no parameter, and yet grows with them."""
-    arrays = paths.flatten(state, is_state).items()
+    """Raises for an array that belongs to no parameter, and yet grows with those in `own`."""
+    found, arrays = places(state, shapes), paths.flatten(state, is_state).items()
     loose = {p: np.shape(x) for p, x in arrays if p not in found and not is_state(x) and np.ndim(x)}
     if not loose:
         return
-    doubled = {p: jax.ShapeDtypeStruct([2 * n for n in x], FLOAT32) for p, x in shapes.items()}
-    for path, x in paths.leaves(jax.eval_shape(members.init, tree_of(model, doubled))).items():
+    grown = {
+        path: jax.ShapeDtypeStruct([2 * n for n in shape] if path in own else shape, FLOAT32)
+        for path, shape in shapes.items()
+    }
+    try:
+        probe = jax.eval_shape(members.init, tree_of(model, grown))
+    except Exception:
+        # A member may be made for the real shapes alone.
+        return
+    for path, x in paths.leaves(probe).items():
         if loose.get(path, x.shape) != x.shape:
             raise ValueError(
-                f"{request} needs an array for each leaf, but a member of the chain keeps its "
-                f"leaves together in {paths.show(path)}. Take the member out of optax.flatten."
+                f"{request} needs the members' state in trees like the parameters, and "
+                f"{paths.show(path)} is in none. Have the member keep it so, without optax.flatten."
             )
 
 
@@ -109,7 +117,7 @@ def init(options: Options, members: Any, params: Any, trained: Mapping[Path, Any
         _check_ours(members, tree_of(params, wide))
 
     if setup.member_dtype != FLOAT32 or any(is_offloaded(setup, x) for x in hints.values()):
-        _check_not_pooled("moments= or offload=", members, params, state, shapes, found)
+        _check_apart("moments= or offload=", members, params, state, shapes, shapes)
 
     def keep(path: Path, leaf: Any) -> Any:
         if path not in found:
@@ -125,15 +133,16 @@ def init(options: Options, members: Any, params: Any, trained: Mapping[Path, Any
     return placement.scalars_beside(paths.rebuild(state, keep), anchor)
 
 
-def hold(plan: Plan, members: Any, model: Any, state: Any, some_sit_out: bool) -> Held:
+def hold(plan: Plan, members: Any, model: Any, state: Any, active: Any) -> Held:
     """`state`, with what is offloaded on the host."""
     leaves = {leaf.path: leaf for leaf in plan.leaves}
     shapes = {path: leaf.shape for path, leaf in leaves.items()}
     found, narrow = places(state, shapes), frozenset[Path]()
-    if some_sit_out:
+    known = np.broadcast_to(active is None or (not is_traced(active) and active), len(leaves))
+    if may_sit_out := {path for path, flag in zip(leaves, known, strict=True) if not flag}:
         request = "active=, or a gradient of None,"
-        _check_not_pooled(request, members, model, state, shapes, found)
-        for tree in (tree for tree, _ in found.values() if tree[-1] in _SUMS):
+        _check_apart(request, members, model, state, shapes, may_sit_out)
+        for tree in (t for t, owner in found.values() if t[-1] in _SUMS and owner in may_sit_out):
             raise ValueError(
                 f"{request} would leave an old sum in {paths.show(tree)} of the chain's members. "
                 "Pass accumulate= to optax_fused.chain, in place of MultiSteps or apply_every."

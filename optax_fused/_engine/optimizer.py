@@ -111,8 +111,7 @@ class Optimizer:
         if self.members is None:
             results = small, written = compiled_advance(plan, in_place, *arguments)
         else:
-            some_sit_out = controls.active is not None
-            held = member_state.hold(plan, self.members, model, state.members, some_sit_out)
+            held = member_state.hold(plan, self.members, model, state.members, controls.active)
             theirs = {name: x for name, x in extra.items() if name not in EXTRA_ARGUMENTS}
             members = functools.partial(chained.update, self.members, held, model, theirs)
             small, written = advance(

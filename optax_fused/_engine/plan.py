@@ -275,7 +275,7 @@ def make(options: Options, grads: Any, state: FusedState, params: Any) -> tuple[
                 jnp.result_type(leaf[GRAD]),
                 jnp.result_type(leaf[PARAM]) if PARAM in leaf else None,
                 dtype,
-                layouts.find(anchor, hints[path], state.count),
+                layouts.find(anchor, hints[path], state.count, setup.member_dtype is not None),
                 tree,
                 has_gradient,
                 is_offloaded(setup, hints[path]),

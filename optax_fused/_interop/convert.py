@@ -37,12 +37,7 @@ def _nearest(where: Path, candidates: Iterable[tuple[Path, Any]]) -> Any:
     """The value of the candidate that shares the most of its path with `where`."""
 
     def shared(path: Path) -> tuple[int, int]:
-        forms = (path, where), (names_only(path), names_only(where))
-        exact, by_name = (
-            len([*itertools.takewhile(lambda pair: pair[0] == pair[1], zip(*form, strict=False))])
-            for form in forms
-        )
-        return by_name, exact
+        return paths.shared(names_only(path), names_only(where)), paths.shared(path, where)
 
     return max(candidates, key=lambda candidate: shared(candidate[0]), default=((), None))[1]
 

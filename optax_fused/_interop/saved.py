@@ -74,7 +74,13 @@ def flatten(tree: Any) -> Flat:
 
 def names_only(path: Path) -> Path:
     """The path without what changes when a chain gains a member, or becomes ours."""
-    return tuple(name for name in path if not name.isdecimal() and name != "members")
+    # A number below `inner_states` is a label of `optax.partition`.
+    pairs = zip(("", *path), path, strict=False)
+    return tuple(
+        name
+        for parent, name in pairs
+        if parent == "inner_states" or not (name.isdecimal() or name == "members")
+    )
 
 
 def children_of(flat: Flat) -> dict[Path, set[str]]:

@@ -73,7 +73,7 @@ class Layout:
         return origin
 
 
-def find(array: Any, hint: placement.Hint, count: Array) -> Layout:
+def find(array: Any, hint: placement.Hint, count: Array, has_members: bool = False) -> Layout:
     """The layout of a leaf whose state is `array`, in a state whose step count is `count`."""
     aval = jax.typeof(array)
     mesh = placement.mesh_of(array, hint)
@@ -96,7 +96,7 @@ def find(array: Any, hint: placement.Hint, count: Array) -> Layout:
         wanted, found = (
             placement.split(x, len(shape), mesh.explicit_axes) for x in (spec, aval.sharding.spec)
         )
-        if typed is not None and wanted[: len(shape)] != found:
+        if has_members and typed is not None and wanted[: len(shape)] != found:
             typed = NamedSharding(typed.mesh, spec_of(wanted))
     whole = [n * parts(mesh, entry) for n, entry in zip(shape, outer, strict=False)]
     return Layout(mesh, outer, inner, strides_of(whole), typed)

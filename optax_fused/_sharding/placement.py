@@ -1,5 +1,6 @@
 """Which devices hold a new state."""
 
+import functools
 import math
 from collections.abc import Collection
 from typing import Any
@@ -88,11 +89,18 @@ def zeros(param: Any, dtype: np.dtype, hint: Hint) -> Array:
     sharding = NamedSharding(mesh, spec_of(hint))
     if isinstance(mesh, jax.sharding.Mesh) and not is_traced(param):
         return jnp.zeros(np.shape(param), dtype, device=sharding)
+    return _constrained_zeros(np.shape(param), dtype, sharding)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _constrained_zeros(shape: tuple[int, ...], dtype: np.dtype, sharding: NamedSharding) -> Array:
+    """Outside `jit`, a constraint on the Auto axes would undo the split along the Explicit ones."""
+    mesh = sharding.mesh
     explicit, auto = (
-        NamedSharding(mesh, PartitionSpec(*split(sharding.spec, np.ndim(param), axes)))
+        NamedSharding(mesh, PartitionSpec(*split(sharding.spec, len(shape), axes)))
         for axes in (mesh.explicit_axes, mesh.auto_axes)
     )
-    array = jnp.zeros(np.shape(param), dtype, out_sharding=explicit if mesh.explicit_axes else None)
+    array = jnp.zeros(shape, dtype, out_sharding=explicit if mesh.explicit_axes else None)
     return jax.lax.with_sharding_constraint(array, auto) if mesh.auto_axes else array
 
 

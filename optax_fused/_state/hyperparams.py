@@ -62,14 +62,17 @@ def check_together(rule: type[Rule], values: Mapping[str, Any]) -> None:
         rule.check({n: x.segments[:, 2:].min() if callable(x) else x for n, x in own.items()})
 
 
-def check_function(name: str, function: Any, count: Array, allowed: Range) -> None:
-    first, second = function(count), function(count)
-    check(name, first, allowed)
-    if not is_traced((first, second)) and first != second:
+def at_step(name: str, value: Value, count: Array) -> Any:
+    if not callable(value):
+        return value
+    found = value(count)
+    # As text, a NaN equals itself, and what is no number is left to `check`.
+    if not is_traced(found) and str(found) != str(again := value(count)):
         raise ValueError(
-            f"The function for {name} returns {first} and then {second} for the same step. We "
-            "call it more than once a step, so make it depend on its argument alone."
+            f"The function for {name} returns {found} and then {again} for the same step. It is "
+            "called more than once a step, so make it depend on its argument alone."
         )
+    return found
 
 
 def ahead(function: Any, count: Array, otherwise: Any) -> Any:

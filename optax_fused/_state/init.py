@@ -85,7 +85,7 @@ def _small_arrays(
         for name, value in options.values[group.name].items():
             if hyperparams.is_function(value):
                 allowed = hyperparams.range_of(name, type(group.rule))
-                hyperparams.check_function(name, value, count, allowed)
+                hyperparams.check(name, hyperparams.at_step(name, value, count), allowed)
     given = settings.given(options.values, count, count)
 
     ids = paths.ids(groups)

@@ -112,12 +112,13 @@ def given(values: Mapping[str, Mapping[str, Value]], count: Array, then: Array) 
     flat = [value for own in values.values() for value in own.values()]
     found = {}
     # Groups share their schedules, which are worth evaluating once.
-    for value in {id(value): value for value in flat}.values():
+    distinct = {id(x): (name, x) for own in values.values() for name, x in own.items()}
+    for name, value in distinct.values():
         if isinstance(value, Schedule):
             first, second = jnp.unstack(value(jnp.stack([count, then])))
             found[id(value)] = (*hyperparams.two_floats(first), hyperparams.two_floats(second)[0])
             continue
-        now, remainder = hyperparams.two_floats(value(count) if callable(value) else value)
+        now, remainder = hyperparams.two_floats(hyperparams.at_step(name, value, count))
         later = hyperparams.ahead(value, then, now) if callable(value) else now
         found[id(value)] = now, remainder, later
     xp: Any = jnp if is_traced(found) else np
