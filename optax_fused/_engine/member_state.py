@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from optax_fused._common import paths, unstable
-from optax_fused._common.checks import FLOAT32, is_traced, widened
+from optax_fused._common.checks import FLOAT32, widened
 from optax_fused._common.owners import Place, Shapes, places
 from optax_fused._common.paths import Path
 from optax_fused._engine.plan import Plan
@@ -63,12 +63,16 @@ def _check_ours(members: Any, params: Any) -> None:
             )
 
 
+def _loose(state: Any, found: Mapping[Path, Place]) -> Shapes:
+    """The shapes of the arrays that belong to no parameter, apart from scalars."""
+    arrays = paths.flatten(state, is_state).items()
+    return {p: np.shape(x) for p, x in arrays if p not in found and not is_state(x) and np.ndim(x)}
+
+
 def _check_apart(
-    request: str, members: Any, model: Any, state: Any, shapes: Shapes, own: Container[Path]
+    request: str, members: Any, model: Any, loose: Shapes, shapes: Shapes, own: Container[Path]
 ) -> None:
-    """Raises for an array that belongs to no parameter, and yet grows with those in `own`."""
-    found, arrays = places(state, shapes), paths.flatten(state, is_state).items()
-    loose = {p: np.shape(x) for p, x in arrays if p not in found and not is_state(x) and np.ndim(x)}
+    """Raises if one of the `loose` arrays grows with the parameters in `own`."""
     if not loose:
         return
     grown = {
@@ -117,7 +121,7 @@ def init(options: Options, members: Any, params: Any, trained: Mapping[Path, Any
         _check_ours(members, tree_of(params, wide))
 
     if setup.member_dtype != FLOAT32 or any(is_offloaded(setup, x) for x in hints.values()):
-        _check_apart("moments= or offload=", members, params, state, shapes, shapes)
+        _check_apart("moments= or offload=", members, params, _loose(state, found), shapes, shapes)
 
     def keep(path: Path, leaf: Any) -> Any:
         if path not in found:
@@ -138,10 +142,9 @@ def hold(plan: Plan, members: Any, model: Any, state: Any, active: Any) -> Held:
     leaves = {leaf.path: leaf for leaf in plan.leaves}
     shapes = {path: leaf.shape for path, leaf in leaves.items()}
     found, narrow = places(state, shapes), frozenset[Path]()
-    known = np.broadcast_to(active is None or (not is_traced(active) and active), len(leaves))
-    if may_sit_out := {path for path, flag in zip(leaves, known, strict=True) if not flag}:
+    if may_sit_out := {p for p, flag in zip(leaves, plan.surely(active), strict=True) if not flag}:
         request = "active=, or a gradient of None,"
-        _check_apart(request, members, model, state, shapes, may_sit_out)
+        _check_apart(request, members, model, _loose(state, found), shapes, may_sit_out)
         for tree in (t for t, owner in found.values() if t[-1] in _SUMS and owner in may_sit_out):
             raise ValueError(
                 f"{request} would leave an old sum in {paths.show(tree)} of the chain's members. "

@@ -65,6 +65,10 @@ class Plan:
     ids: tuple[int, ...]
     groups: tuple[int, ...]
 
+    def surely(self, flags: Any) -> np.ndarray:
+        """For each leaf, whether tracing shows that its flag is set. `None` sets them all."""
+        return np.broadcast_to(flags is None or (not is_traced(flags) and flags), len(self.leaves))
+
     def with_decay(self, options: Options, mask: Any) -> "Plan":
         """The plan, with what tracing shows of the weight decay, and of its mask if it has one."""
 
@@ -73,10 +77,9 @@ class Plan:
             rate = options.values[group.name].get("weight_decay", 0)
             return group.rule.decays_in_optax and not (isinstance(rate, int | float) and rate == 0)
 
-        known = np.broadcast_to(mask is None or (not is_traced(mask) and mask), len(self.leaves))
         leaves = (
             dataclasses.replace(leaf, surely_decays=bool(flag) and decays(leaf.group))
-            for leaf, flag in zip(self.leaves, known, strict=True)
+            for leaf, flag in zip(self.leaves, self.surely(mask), strict=True)
         )
         return dataclasses.replace(self, leaves=tuple(leaves))
 

@@ -92,11 +92,12 @@ def find(array: Any, hint: placement.Hint, count: Array, has_members: bool = Fal
         outer = placement.split(spec, len(shape), manual)
         # Under pmap, a scalar is a shard of a vector.
         inner = placement.split(spec, len(shape), open_axes)[: len(shape)]
-        # The state of a chain's members is not here, so `array` may be a replicated parameter.
-        wanted, found = (
-            placement.split(x, len(shape), mesh.explicit_axes) for x in (spec, aval.sharding.spec)
-        )
-        if has_members and typed is not None and wanted[: len(shape)] != found:
-            typed = NamedSharding(typed.mesh, spec_of(wanted))
+        if has_members and typed is not None:
+            # The state of a chain's members is not here, so `array` may be a replicated parameter.
+            wanted, found = (
+                placement.split(x, len(shape), mesh.explicit_axes) for x in (spec, typed.spec)
+            )
+            if wanted[: len(shape)] != found:
+                typed = NamedSharding(typed.mesh, spec_of(wanted))
     whole = [n * parts(mesh, entry) for n, entry in zip(shape, outer, strict=False)]
     return Layout(mesh, outer, inner, strides_of(whole), typed)
