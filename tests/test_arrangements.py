@@ -55,6 +55,38 @@ def test_they_match_lax(interface, name, dtype, options, monkeypatch):
     np.testing.assert_allclose(state.grad_norm, other.grad_norm, 1e-6)
 
 
+@pytest.mark.optimized
+@pytest.mark.parametrize(
+    "name, dtype, options",
+    [
+        ("adamw", jnp.float32, {"ema": 0.5, "amsgrad": True, "accumulate": 2}),
+        ("adamw", jnp.bfloat16, {"moments": "packed16"}),
+        ("lion", jnp.bfloat16, {"param_rounding": "compensated", "stats": True}),
+    ],
+)
+def test_stages_that_write_in_place_read_the_old_arrays(name, dtype, options):
+    params = draw(0, {"large": (1100, 1024), "medium": (130, 140)}, dtype)
+    grads, reference = gradients(params, 4), ours(name, implementation="lax", **options)
+    expected_step = stepper(reference)
+    params, state = train(reference, params, grads[:3], step=expected_step)
+    expected = expected_step(grads[3], state, params)
+    step = stepper(ours(name, **options), donate_argnums=(1, 2))
+    assert_same_step(step(grads[3], state, params), expected, 0.125)
+
+
+@pytest.mark.optimized
+@pytest.mark.parametrize("size", [1.0, 1e17, 1e30], ids=["plain", "sum overflows", "each does"])
+def test_the_norm_of_large_leaves_has_the_whole_range(size):
+    params = draw(0, LARGE)
+    grads = jax.tree.map(lambda p: jnp.full_like(p, size), params)
+    tx = of.sgd(1.0, clip_norm=1.0, skip_nonfinite=True)
+    updates, state = jax.jit(tx.update)(grads, tx.init(params), params)
+    root = optax.tree.size(params) ** 0.5
+    np.testing.assert_allclose(of.get_stats(state)["grad_norm"], size * root, 1e-5)
+    for update in updates.values():
+        np.testing.assert_allclose(update, -1 / root, 1e-5)
+
+
 @pytest.mark.parametrize("shape", [(1100, 1024), (300,)])
 def test_leaves_that_share_a_fusion_keep_their_own_rates_and_random_bits(shape):
     params = draw(0, dict.fromkeys("abc", shape), jnp.bfloat16)
@@ -82,10 +114,20 @@ def test_padding_adds_nothing_to_the_norms(implementation):
 
 
 @pytest.mark.skipif(not ON_CPU, reason="is about XLA's code for a CPU")
-@pytest.mark.parametrize("interface, moments", [("step", "float8"), ("update", "packed16")])
-def test_narrow_formats_need_few_temporaries(interface, moments):
-    params = [jax.ShapeDtypeStruct((256, 256), jnp.bfloat16)] * 16
-    tx = ours("adamw", moments=moments, clip_norm=1.0)
+@pytest.mark.parametrize(
+    "interface, name, dtype, options",
+    [
+        ("step", "adamw", jnp.bfloat16, {"moments": "float8", "clip_norm": 1.0}),
+        ("update", "adamw", jnp.bfloat16, {"moments": "packed16", "clip_norm": 1.0}),
+        ("update", "adamw", jnp.float32, {"skip_nonfinite": True}),
+        ("step", "adamw", jnp.float32, {"accumulate": 4}),
+        ("step", "sgd", jnp.float32, {"ema": 0.9}),
+        ("update", "lion", jnp.float32, {}),
+    ],
+)
+def test_a_step_needs_under_a_byte_of_temporaries(interface, name, dtype, options):
+    params = [jax.ShapeDtypeStruct((256, 256), dtype)] * 16
+    tx = ours(name, **options)
     step = stepper(tx, interface)
     flipped = jax.jit(lambda p, s, g: step(g, s, p), donate_argnums=(0, 1))
     compiled = flipped.lower(params, jax.eval_shape(tx.init, params), params).compile()

@@ -1,12 +1,13 @@
-"""lax on a CPU, for programs that write narrow arrays: a part of the leaves at a time.
+"""lax on a CPU, for programs that would need temporaries: a part of the leaves at a time.
 
-There, XLA gives each output a loop of its own, which computes all that it needs anew. It also
-copies what two of them read, for all leaves at once. So the narrow outputs leave the program in
-shared words, and each part runs in a branch that waits for the last.
+There, XLA gives each output a loop of its own, which computes all that it needs anew. What one
+loop reads and another overwrites, it copies, for all leaves at once. So a part's outputs are
+written in stages, each in a branch that waits for the last, and the narrow outputs of one stage
+leave it in shared words.
 """
 
+import functools
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,9 +17,12 @@ from jax import Array, lax
 from optax_fused._backends import lax as reference
 from optax_fused._backends.base import Leaf, Results, Table, Task, in_order
 from optax_fused._common.indices import runs_within
-from optax_fused._pipeline.program import GRAD
+from optax_fused._formats.base import Arrays
+from optax_fused._pipeline.program import AVERAGE, GRAD, PARAM, RESIDUAL, UPDATE
 
-_PARTS = 16
+_PARTS, _CACHED = 16, 2**20
+#: An output needs the old arrays of its own stage and of later ones. The slots come last.
+_STAGES, _SLOTS = {AVERAGE: 0, PARAM: 1, RESIDUAL: 1, UPDATE: 1}, 2
 
 
 def _unsigned(dtype: np.dtype) -> np.dtype:
@@ -51,17 +55,50 @@ def _parted(words: Leaf, like: Leaf) -> Leaf:
     return result
 
 
+def _stages(leaf: Leaf) -> dict[str, int]:
+    # One loop compiles sooner than two, and is as fast while its words stay in the cache.
+    if len(leaf) == 2 and _pairs(leaf) and all(x.size <= _CACHED for x in leaf.values()):
+        return dict.fromkeys(leaf, _SLOTS)
+    return {name: _STAGES.get(name, _SLOTS) for name in leaf}
+
+
+def _at_stage(stage: int, leaf: Leaf) -> Leaf:
+    return {name: leaf[name] for name, own in _stages(leaf).items() if own == stage}
+
+
+def _totals(tasks: Sequence[Task], table: Table, leaves: Sequence[Leaf]) -> Arrays:
+    """XLA writes each term to memory before it adds them up, unless the reduction is plain."""
+
+    def exact() -> Arrays:
+        return reference.run(tasks, table, leaves)[1]
+
+    pairs = zip(tasks, leaves, strict=True)
+    quick = [task.program.quick_totals(table.row(task.row), leaf) for task, leaf in pairs]
+    if not all(quick):
+        return exact()
+    stacked = {name: jnp.stack([leaf[name] for leaf in quick]) for name in quick[0]}
+    is_finite = jnp.isfinite(jnp.stack([*stacked.values()])).all()
+    return lax.cond(is_finite, lambda: stacked, exact)  # type: ignore[no-any-return]
+
+
 def _run_part(
     tasks: Sequence[Task], table: Table, leaves: Sequence[Leaf], last: Array
 ) -> tuple[Results, Array]:
-    written, totals = jax.eval_shape(lambda *args: reference.run(tasks, *args), table, leaves)
+    shapes, totals = jax.eval_shape(lambda *args: reference.run(tasks, *args), table, leaves)
+    if totals:
+        totals = reference.sealed(lambda: _totals(tasks, table, leaves), last)
+        last = next(iter(totals.values()))
 
-    def compute() -> Any:
-        written, totals = reference.run(tasks, table, leaves)
-        return [*map(_joined, written)], totals
+    def compute(stage: int) -> list[Leaf]:
+        return [_joined(_at_stage(stage, x)) for x in reference.run(tasks, table, leaves)[0]]
 
-    words, totals = reference.sealed(compute, last)
-    return ([*map(_parted, words, written)], totals), jax.tree.leaves((totals, words))[-1]
+    written: list[Leaf] = [{} for _ in leaves]
+    for stage in sorted({stage for leaf in shapes for stage in _stages(leaf).values()}):
+        words = reference.sealed(functools.partial(compute, stage), last)
+        for leaf, own, like in zip(written, words, shapes, strict=True):
+            leaf |= _parted(own, _at_stage(stage, like))
+        last = jax.tree.leaves(words)[-1]
+    return (written, totals), last
 
 
 def run(tasks: Sequence[Task], table: Table, leaves: Sequence[Leaf]) -> Results:

@@ -141,18 +141,19 @@ def reason_for_lax(
 
 
 def arrangement(
-    implementation: str, size: int, layout: Layout, program: Program, tree: Tree
+    implementation: str, size: int, layout: Layout, program: Program, tree: Tree, masked: bool
 ) -> str:
     """How lax takes a leaf: `"apart"`, `"packed"` with other small ones, or `"in turn"`."""
     if implementation == "lax" or not size or not layout.is_on_one_device:
         return "apart"
-    platform, has_temporaries = local_device().platform, bool(program.streams or program.totals)
+    platform = local_device().platform
     if platform == "gpu":
         return "packed" if size <= _PACKED and not program.writes else "apart"
     if platform != "cpu":
         return "apart"
     if size <= _PACKED and tree.is_crowded:
         return "packed"
+    has_temporaries = program.totals or (len(program.writes) > 1 and program.rereads(masked))
     return "in turn" if has_temporaries and size > _PACKED else "apart"
 
 

@@ -76,10 +76,11 @@ def reason_for_lax(setup: Setup, leaf: LeafPlan, program: Program) -> str:
     )
 
 
-def work(setup: Setup, leaf: LeafPlan, program: Program) -> Work:
+def work(setup: Setup, leaf: LeafPlan, program: Program, masked: bool = False) -> Work:
+    """`masked` says that the leaf may be inactive, or its step skipped."""
     # A float32 leaf beside a float64 one is measured in float64, which only lax can do.
     if program.dtype == leaf.dtype and not reason_for_lax(setup, leaf, program):
         return Work(program, leaf.layout, setup.implementation)
     size = math.prod(leaf.shape)
-    way = routing.arrangement(setup.implementation, size, leaf.layout, program, leaf.tree)
+    way = routing.arrangement(setup.implementation, size, leaf.layout, program, leaf.tree, masked)
     return Work(program, leaf.layout, arrangement="apart" if leaf.offloaded else way)

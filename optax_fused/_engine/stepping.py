@@ -148,7 +148,8 @@ def take_step(
 
     some_inactive = batch.active is not None
     programs = (passes.step_program(setup, x, context.in_place, some_inactive) for x in plan.leaves)
-    works = [passes.work(setup, *pair) for pair in zip(plan.leaves, programs, strict=True)]
+    pairs = zip(plan.leaves, programs, strict=True)
+    works = [passes.work(setup, *pair, masked=active is not None) for pair in pairs]
     columns |= noise_columns(works, context.keys, context.step)
     (written, totals), rows = whole_matrices.run(plan, works, columns, leaves, rows)
 

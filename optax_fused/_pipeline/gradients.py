@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from optax_fused._common.arithmetic import squared_size
 from optax_fused._formats.base import Arrays
 from optax_fused._formats.minifloat import round_stochastically
 from optax_fused._pipeline.program import GRAD, GRAD_SUM, PEAK, Program
@@ -55,6 +56,13 @@ class GradientStats(Program):
     @property
     def totals(self) -> tuple[str, ...]:
         return ("squares", "shrunk_squares") * self.norm + (PEAK,) * self.peak
+
+    def quick_totals(self, row: Arrays, arrays: Arrays) -> Arrays:
+        if self.peak:
+            return {}
+        squares = jnp.sum(squared_size(read_gradient(row, arrays, self.dtype)))
+        shrunk = scaled_squares(jnp.sqrt(squares), shrink(self.dtype))
+        return {"squares": squares, "shrunk_squares": shrunk}
 
     def compute(self, row: Arrays, noise: Arrays, arrays: Arrays, smooth: bool) -> Arrays:
         size = jnp.abs(read_gradient(row, arrays, self.dtype))

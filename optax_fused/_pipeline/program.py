@@ -62,6 +62,14 @@ class Program(abc.ABC):
     def writes(self) -> tuple[str, ...]:
         return self.rewrites + (UPDATE,) * (self.update_dtype is not None)
 
+    def rereads(self, masked: bool) -> bool:
+        """Whether one output needs what another overwrites. `masked`: the row has `ACTIVE`."""
+        return False
+
+    def quick_totals(self, row: Arrays, arrays: Arrays) -> Arrays:
+        """A whole leaf's totals by plain reductions, or none. They are right if all are finite."""
+        return {}
+
     def for_xla(self) -> "Program":
         """The same, for a compiler that may skip a cast whose result is widened again."""
         return self

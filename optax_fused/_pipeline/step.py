@@ -7,6 +7,7 @@ import numpy as np
 from jax import Array, lax
 
 from optax_fused._common.arithmetic import squared_size
+from optax_fused._common.checks import is_narrow
 from optax_fused._formats.base import Arrays, Format
 from optax_fused._formats.minifloat import round_stochastically, round_to_nearest
 from optax_fused._pipeline import direction as directions
@@ -115,6 +116,13 @@ class Step(Program):
             names += (noises.PARAM,) * (finish.rounding == "stochastic")
             names += (AVERAGE,) * (finish.average_dtype == jnp.bfloat16)
         return names
+
+    def rereads(self, masked: bool) -> bool:
+        # Unless the new slots are stored as they are, the direction comes from the old ones.
+        fields = self.format.fields(self.dtype).values()
+        are_rounded = self.format.stochastic or any(map(is_narrow, fields))
+        from_old = masked or are_rounded or self.rule.reads_old_slots
+        return from_old or bool({AVERAGE, RESIDUAL} & {*self.rewrites})
 
     def compute(self, row: Arrays, noise: Arrays, arrays: Arrays, smooth: bool) -> Arrays:
         direction, slots = directions.find(self.rule, self.format, self.dtype, row, arrays, smooth)

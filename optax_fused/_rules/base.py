@@ -36,6 +36,8 @@ class Rule(abc.ABC):
     checked: ClassVar[tuple[str, ...]] = ()
     #: Whether its namesake in Optax has weight decay.
     decays_in_optax: ClassVar[bool] = True
+    #: Whether its direction takes the slots from before the step, and not only the new ones.
+    reads_old_slots: ClassVar[bool] = False
     #: Optax's state for this rule. Its fields are the slots, and maybe `count`.
     optax_state: ClassVar[Any] = None
     #: The slot that each of its fields holds, if they have other names than ours.

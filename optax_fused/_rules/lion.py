@@ -24,6 +24,7 @@ class Lion(Rule):
     name = "lion"
     ranges: ClassVar = {"b1": _SHARE, "b2": _SHARE}
     defaults: ClassVar = {"b1": 0.9, "b2": 0.99, "mu_dtype": None}
+    reads_old_slots = True
     optax_state = optax.ScaleByLionState
 
     @property
