@@ -276,6 +276,36 @@ def test_a_state_that_is_not_recognized_is_not_dropped():
         of.convert_state(member.init(params), of.chain(member), params, partial=True)
 
 
+@pytest.mark.parametrize(
+    "member, shapes, message",
+    [
+        (optax.flatten(optax.adam(0.1)), {"bias": (9,), "kernel": (32, 160)}, "no parameter's"),
+        (optax.flatten(optax.adabelief(0.1)), {"kernel": (32, 160), "z": (5,)}, "which of its"),
+        (optax.flatten(of.adamw(0.1)), {"kernel": (32, 160), "z": (5,)}, "which of its"),
+        (optax.contrib.galore(0.1, rank=4), {"bias": (5,), "kernel": (200, 160)}, "kernel cannot"),
+    ],
+)
+def test_elements_that_would_change_their_meaning_raise_and_can_start_afresh(
+    member, shapes, message
+):
+    tx, params = optax.chain(member, optax.ema(0.5)), draw(0, shapes)
+    _, state = train(tx, PARAMS, GRADS[:1])
+    with pytest.raises(ValueError, match=message):
+        of.convert_state(state, tx, params, partial=True)
+    converted = of.convert_state((member.init(params), state[1]), tx, params, partial=True)
+    assert_same_bits(converted[0], jax.tree.map(jnp.asarray, member.init(params)))
+    assert_same_bits(converted[1].ema["kernel"][:32], state[1].ema["kernel"])
+
+
+def test_the_memory_of_lbfgs_follows_a_leaf_but_keeps_its_length():
+    tx, wider = optax.scale_by_lbfgs(3), draw(0, {"bias": (9,), "kernel": (32, 160)})
+    _, state = train(tx, PARAMS, GRADS)
+    memory = of.convert_state(state, tx, wider, partial=True).diff_params_memory
+    assert_same_bits(memory["bias"][:, :5], state.diff_params_memory["bias"])
+    with pytest.raises(ValueError, match=r"from \(3, 5\) to \(6, 5\)"):
+        of.convert_state(state, optax.scale_by_lbfgs(6), PARAMS, partial=True)
+
+
 POOLED = optax.masked(optax.flatten(optax.rmsprop(0.1)), {"a": True, "b": True, "c": False})
 SUMMING = optax.chain(optax.sgd(0.1), optax.apply_every(2))
 
@@ -287,6 +317,7 @@ SUMMING = optax.chain(optax.sgd(0.1), optax.apply_every(2))
         (POOLED, {"offload": True}, None, "without optax.flatten"),
         (POOLED, {}, {"a": True, "b": False, "c": True}, "without optax.flatten"),
         (SUMMING, {}, {"a": True, "b": False, "c": True}, "Pass accumulate="),
+        (optax.MultiSteps(optax.sgd(0.1), 2), {}, {"a": True, "b": False, "c": True}, "acc_grads"),
     ],
 )
 def test_a_member_that_cannot_treat_its_leaves_apart_raises(member, options, active, message):

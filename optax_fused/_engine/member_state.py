@@ -10,7 +10,7 @@ import numpy as np
 
 from optax_fused._common import paths, unstable
 from optax_fused._common.checks import FLOAT32, widened
-from optax_fused._common.owners import Place, Shapes, places
+from optax_fused._common.owners import Place, Shapes, growing, places
 from optax_fused._common.paths import Path
 from optax_fused._engine.plan import Plan
 from optax_fused._pipeline import rounding
@@ -73,23 +73,11 @@ def _check_apart(
     request: str, members: Any, model: Any, loose: Shapes, shapes: Shapes, own: Container[Path]
 ) -> None:
     """Raises if one of the `loose` arrays grows with the parameters in `own`."""
-    if not loose:
-        return
-    grown = {
-        path: jax.ShapeDtypeStruct([2 * n for n in shape] if path in own else shape, FLOAT32)
-        for path, shape in shapes.items()
-    }
-    try:
-        probe = jax.eval_shape(members.init, tree_of(model, grown))
-    except Exception:
-        # A member may be made for the real shapes alone.
-        return
-    for path, x in paths.leaves(probe).items():
-        if loose.get(path, x.shape) != x.shape:
-            raise ValueError(
-                f"{request} needs the members' state in trees like the parameters, and "
-                f"{paths.show(path)} is in none. Have the member keep it so, without optax.flatten."
-            )
+    for path in growing(members.init, model, loose, shapes, own):
+        raise ValueError(
+            f"{request} needs the members' state in trees like the parameters, and "
+            f"{paths.show(path)} is in none. Have the member keep it so, without optax.flatten."
+        )
 
 
 def _mirrors(state: Any, found: Mapping[Path, Place], shapes: Shapes) -> set[Path]:

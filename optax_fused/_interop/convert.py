@@ -15,7 +15,7 @@ from optax_fused._interop import saved as reading
 from optax_fused._interop import set_values, writing
 from optax_fused._interop.matching import match_leaves
 from optax_fused._interop.notes import notes_of
-from optax_fused._interop.others import match_others
+from optax_fused._interop.others import check_unpooled, match_others
 from optax_fused._interop.saved import Flat, Saved, is_true, names_only
 from optax_fused._rules import RULES
 from optax_fused._sharding.placement import place_like
@@ -113,7 +113,7 @@ def convert(state: Any, tx: Any, params: Any, partial: bool) -> Any:
             "Pass that optimizer's state, or what a checkpoint of it restores to."
         )
 
-    matched = match_leaves(sources, targets, partial)
+    matched = match_leaves(sources, targets, order, partial)
     known = [(saved.where, saved.count) for saved in sources if saved.count is not None]
     known += [(path, x) for path, x in old.items() if path[-1:] == ("count",)]
     spare_counts = _schedule_counts(old)
@@ -167,6 +167,8 @@ def convert(state: Any, tx: Any, params: Any, partial: bool) -> Any:
             "the same rules and wrappers, or pass only the part to keep, such as a wrapper's "
             "inner_state or a TrainState's opt_state."
         )
+    if partial:
+        check_unpooled(tx.init, params, fresh, values)
     return paths.rebuild(
         fresh,
         lambda path, like: (

@@ -7,9 +7,10 @@ from typing import Any, NoReturn
 import numpy as np
 
 from optax_fused._common import paths
+from optax_fused._common.owners import Shape
 from optax_fused._common.paths import Path
 from optax_fused._interop.history import PIPELINE_FIELDS, History
-from optax_fused._interop.saved import Saved, is_true
+from optax_fused._interop.saved import Flat, Saved, is_true
 from optax_fused._interop.writing import Source
 from optax_fused._pipeline.program import AVERAGE, GRAD_SUM
 from optax_fused._state.state import ROWS, rows_key
@@ -25,6 +26,22 @@ def mismatch(path: Path, what: str, found: Any, wanted: Any, partial: bool = Fal
     raise ValueError(
         f"At {paths.show(path)}, state has {found} and tx needs {wanted}, for {what}. {remedy}"
     )
+
+
+def cannot_carry(path: Path, reason: str) -> NoReturn:
+    raise ValueError(
+        f"The state at {paths.show(path)} cannot be carried over, as {reason}. To start its "
+        "transformation afresh, put that one's init for the new parameters in its place in state."
+    )
+
+
+def check_resized(path: Path, old: Shape, new: Shape, params: Flat) -> None:
+    """Only a parameter's axes can be resized, and not GaLore's rank or L-BFGS's memory."""
+    if changed := {now for before, now in zip(old, new, strict=True) if before != now}:
+        owner = paths.nearest(path, params)
+        owners = params.values() if owner is None else [params[owner]]
+        if changed - {length for x in owners for length in np.shape(x)}:
+            cannot_carry(path, f"it goes from {old} to {new} along an axis that is no parameter's")
 
 
 def check_paired(what: str, found: int, wanted: int) -> None:
@@ -71,7 +88,7 @@ def _check_rows(sources: Sequence[Saved], targets: Sequence[Saved]) -> None:
 
 
 def match_leaves(
-    sources: Sequence[Saved], targets: Sequence[Saved], partial: bool
+    sources: Sequence[Saved], targets: Sequence[Saved], params: Flat, partial: bool
 ) -> list[dict[Path, list[Source]]]:
     """For each target, the parts of each leaf: the n-th of a kind for the n-th."""
     queues = collections.defaultdict(list)
@@ -95,6 +112,7 @@ def match_leaves(
                     shape = found[path][-1].history.shape
                     if len(shape) != len(fresh.shape) or (shape != fresh.shape and not partial):
                         mismatch(path, part, shape, fresh.shape, partial)
+                    check_resized(path, shape, fresh.shape, params)
                 elif not partial and (
                     part == fresh.rule_name or (part == AVERAGE and was_averaged)
                 ):

@@ -5,15 +5,18 @@ They are known by the names of their fields, as a checkpoint has lost their type
 
 import collections
 from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
 import numpy as np
 
 from optax_fused._common import paths
-from optax_fused._common.owners import Shape
+from optax_fused._common.checks import is_traced
+from optax_fused._common.owners import Shape, growing, places
 from optax_fused._common.paths import Path
-from optax_fused._interop.matching import check_paired, mismatch
+from optax_fused._interop.matching import cannot_carry, check_paired, check_resized, mismatch
 from optax_fused._interop.saved import Flat, names_only
 from optax_fused._interop.writing import overlap
+from optax_fused._state.state import ROWS
 
 #: An array's field, by name, and the rest of its path if that field is a tree like the parameters.
 _Key = tuple[Path, Path]
@@ -106,6 +109,22 @@ def _keeps_axes(rows: Shape, columns: Shape, shape: Shape) -> bool:
     return {*map(_factored_axes, nearest)} == {_factored_axes(shape)}
 
 
+def check_unpooled(init: Any, params: Any, fresh: Any, values: Flat) -> None:
+    """Raises if `values` has a vector for many parameters, as under `optax.flatten`."""
+    shapes = {path: np.shape(x) for path, x in paths.leaves(params).items()}
+    owned, names, arrays = places(fresh, shapes), {p[-1:] for p in shapes}, paths.leaves(fresh)
+    # Under `lookahead`, an array has no owner, but still its parameter's name.
+    vectors = {
+        path: np.shape(x)
+        for path, x in arrays.items()
+        if np.ndim(x) == 1 and path not in owned and path[-1:] not in names and ROWS not in path
+    }
+    for path in growing(init, params, vectors, shapes, shapes):
+        value = values.get(paths.canonical(path), arrays[path])
+        if is_traced(value) or not np.array_equal(value, arrays[path]):
+            cannot_carry(path, "it does not show which of its elements were which parameter's")
+
+
 def match_others(
     old: Flat, new: Flat, tree_of: Mapping[Path, Path], params: Flat, fits: _Fits, partial: bool
 ) -> Flat:
@@ -144,6 +163,7 @@ def match_others(
             partial and np.ndim(x) == np.ndim(new[path])
         ):
             mismatch(path, "another transformation", np.shape(x), np.shape(new[path]), partial)
+        check_resized(path[len(fields[path]) :] or path, np.shape(x), np.shape(new[path]), params)
 
     if partial:
         # What a dropped or frozen parameter has left in a tree that the new state still has.
