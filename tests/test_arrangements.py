@@ -1,5 +1,7 @@
 """`auto` may pack small leaves, or take large ones in turn. The results are those of plain lax."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,6 +10,7 @@ import pytest
 from support import (
     KERNELS,
     ON_CPU,
+    assert_close,
     assert_same_bits,
     assert_same_step,
     draw,
@@ -132,6 +135,27 @@ def test_a_step_needs_under_a_byte_of_temporaries(interface, name, dtype, option
     flipped = jax.jit(lambda p, s, g: step(g, s, p), donate_argnums=(0, 1))
     compiled = flipped.lower(params, jax.eval_shape(tx.init, params), params).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 16 * 256**2
+
+
+@pytest.mark.parametrize("shapes", [LARGE, CROWD], ids=["large", "crowd"])
+def test_vmap_over_parameters_leaves_the_state_unbatched(shapes):
+    tx, params = of.lion(0.1), draw(0, shapes)
+    grads, stacked = gradients(params, 1)[0], jax.tree.map(lambda p: jnp.stack([p, -p]), params)
+
+    def run(tx):
+        update = functools.partial(tx.update, grads, tx.init(params))
+        return jax.jit(jax.vmap(update, out_axes=(0, None)))(stacked)[0]
+
+    assert_close(run(tx), run(optax.lion(0.1)))
+
+
+@pytest.mark.skipif(not ON_CPU, reason="needs several devices")
+def test_leaves_that_jit_shards_need_no_collectives():
+    mesh = jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Auto,))
+    tx, params = of.lion(0.1), draw(0, LARGE)
+    split = jax.NamedSharding(mesh, jax.P("x"))
+    step = stepper(tx, in_shardings=(split, None, split))
+    assert "all-reduce" not in step.lower(params, tx.init(params), params).compile().as_text()
 
 
 def test_a_mesh_of_one_device():

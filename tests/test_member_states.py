@@ -283,6 +283,7 @@ def test_a_state_that_is_not_recognized_is_not_dropped():
         (optax.flatten(optax.adabelief(0.1)), {"kernel": (32, 160), "z": (5,)}, "which of its"),
         (optax.flatten(of.adamw(0.1)), {"kernel": (32, 160), "z": (5,)}, "which of its"),
         (optax.contrib.galore(0.1, rank=4), {"bias": (5,), "kernel": (200, 160)}, "kernel cannot"),
+        (optax.contrib.galore(0.1), {"bias": (5,), "kernel": (128, 128)}, "projected side"),
     ],
 )
 def test_elements_that_would_change_their_meaning_raise_and_can_start_afresh(
@@ -294,7 +295,7 @@ def test_elements_that_would_change_their_meaning_raise_and_can_start_afresh(
         of.convert_state(state, tx, params, partial=True)
     converted = of.convert_state((member.init(params), state[1]), tx, params, partial=True)
     assert_same_bits(converted[0], jax.tree.map(jnp.asarray, member.init(params)))
-    assert_same_bits(converted[1].ema["kernel"][:32], state[1].ema["kernel"])
+    assert_same_bits(*(x[1].ema["kernel"][:32, :128] for x in (converted, state)))
 
 
 def test_the_memory_of_lbfgs_follows_a_leaf_but_keeps_its_length():
@@ -302,8 +303,22 @@ def test_the_memory_of_lbfgs_follows_a_leaf_but_keeps_its_length():
     _, state = train(tx, PARAMS, GRADS)
     memory = of.convert_state(state, tx, wider, partial=True).diff_params_memory
     assert_same_bits(memory["bias"][:, :5], state.diff_params_memory["bias"])
-    with pytest.raises(ValueError, match=r"from \(3, 5\) to \(6, 5\)"):
-        of.convert_state(state, optax.scale_by_lbfgs(6), PARAMS, partial=True)
+    with pytest.raises(ValueError, match=r"from \(3, 5\) to \(5, 5\)"):
+        of.convert_state(state, optax.scale_by_lbfgs(5), PARAMS, partial=True)
+
+
+def test_a_flattened_state_is_known_whatever_the_parameters_are_called():
+    tx, params = optax.flatten(optax.sgd(0.1, 0.9)), draw(0, {"a": (2,), "trace": (4096,)})
+    _, state = train(tx, params, [params])
+    with pytest.raises(ValueError, match="which of its"):
+        of.convert_state(state, tx, draw(0, {"trace": (4096,), "z": (2,)}), partial=True)
+
+
+@pytest.mark.parametrize("member", [optax.sm3(0.1), optax.adafactor(0.1), optax.adam(0.1)])
+def test_vectors_under_lookahead_are_not_taken_for_flattened_ones(member):
+    tx, params = optax.lookahead(member, 2, 0.5), optax.LookaheadParams.init_synced(PARAMS)
+    state = jax.jit(tx.update)(GRADS[0], tx.init(params), params)[1]
+    assert_same_bits(of.convert_state(state, tx, params, partial=True), state)
 
 
 POOLED = optax.masked(optax.flatten(optax.rmsprop(0.1)), {"a": True, "b": True, "c": False})

@@ -78,6 +78,7 @@ def _totals(tasks: Sequence[Task], table: Table, leaves: Sequence[Leaf]) -> Arra
         return exact()
     stacked = {name: jnp.stack([leaf[name] for leaf in quick]) for name in quick[0]}
     is_finite = jnp.isfinite(jnp.stack([*stacked.values()])).all()
+    is_finite = reference.on_one_cpu(is_finite)
     return lax.cond(is_finite, lambda: stacked, exact)  # type: ignore[no-any-return]
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array, lax
 
 from optax_fused._backends.base import ORIGIN, Leaf, Results, Table, Task
+from optax_fused._common import unstable
 from optax_fused._common.checks import with_standard_promotion
 from optax_fused._common.indices import block_index, explicit_sharding, wrap
 from optax_fused._formats.base import Arrays
@@ -38,6 +39,26 @@ def _gather_row(table: Table, number: Array, like: Array) -> dict[str, Array]:
     }
 
 
+def _as_it_is(flag: Array) -> Array:
+    return flag
+
+
+def _for_target(target: unstable.Target) -> Callable[[Array], Array]:
+    return jnp.zeros_like if target.partitioned or target.platform else _as_it_is
+
+
+@jax.custom_batching.custom_vmap
+def on_one_cpu(flag: Array) -> Array:
+    """`flag` for a branch, or a constant false where that branch would do harm.
+
+    Across devices it would need a collective. Under `vmap` both sides would run, and batch all.
+    """
+    return unstable.call_when_lowered(_for_target, _as_it_is, flag)  # type: ignore[no-any-return]
+
+
+on_one_cpu.def_vmap(lambda *_: (jnp.zeros((), bool), False))
+
+
 def sealed(compute: Callable[[], Any], after: Array) -> Any:
     """`compute()`, once `after` is there, in a branch that XLA fuses with nothing outside it.
 
@@ -49,7 +70,7 @@ def sealed(compute: Callable[[], Any], after: Array) -> Any:
 
     # No number is both, but the compiler cannot tell.
     sample = after[(0,) * after.ndim].real.astype(jnp.float32)
-    return lax.cond((sample > 1) & (-sample > 0), never, compute)
+    return lax.cond(on_one_cpu((sample > 1) & (-sample > 0)), never, compute)
 
 
 def on_arrays(

@@ -5,7 +5,7 @@ So this looks for whole trees in the state that are laid out like the parameters
 """
 
 import collections
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -76,19 +76,11 @@ def owners(state: Any, shapes: Shapes) -> dict[Path, Path]:
     return {path: place.owner for path, place in places(state, shapes).items()}
 
 
-def growing(
-    init: Callable[[Any], Any], model: Any, arrays: Shapes, shapes: Shapes, own: Container[Path]
-) -> list[Path]:
-    """Those of the `arrays` of `init`'s state that grow with the parameters in `own`."""
-    if not arrays:
-        return []
-    grown = {
-        path: jax.ShapeDtypeStruct([2 * n for n in shape] if path in own else shape, np.float32)
-        for path, shape in shapes.items()
-    }
+def state_shapes(init: Callable[[Any], Any], model: Any, shapes: Shapes) -> Shapes:
+    """The shapes in `init`'s state for parameters of other `shapes`, or none if it refuses them."""
+    params = {path: jax.ShapeDtypeStruct(shape, np.float32) for path, shape in shapes.items()}
     try:
-        probe = jax.eval_shape(init, paths.rebuild(model, lambda path, _: grown.get(path)))
+        state = jax.eval_shape(init, paths.rebuild(model, lambda path, _: params.get(path)))
     except Exception:
-        # A transformation may be made for the real shapes alone.
-        return []
-    return [path for path, x in paths.leaves(probe).items() if arrays.get(path, x.shape) != x.shape]
+        return {}
+    return {path: x.shape for path, x in paths.leaves(state).items()}

@@ -10,7 +10,7 @@ import numpy as np
 
 from optax_fused._common import paths, unstable
 from optax_fused._common.checks import FLOAT32, widened
-from optax_fused._common.owners import Place, Shapes, growing, places
+from optax_fused._common.owners import Place, Shapes, places, state_shapes
 from optax_fused._common.paths import Path
 from optax_fused._engine.plan import Plan
 from optax_fused._pipeline import rounding
@@ -73,7 +73,9 @@ def _check_apart(
     request: str, members: Any, model: Any, loose: Shapes, shapes: Shapes, own: Container[Path]
 ) -> None:
     """Raises if one of the `loose` arrays grows with the parameters in `own`."""
-    for path in growing(members.init, model, loose, shapes, own):
+    grown = {p: tuple(2 * n for n in shape) if p in own else shape for p, shape in shapes.items()}
+    probe = state_shapes(members.init, model, grown) if loose else {}
+    for path in (path for path, shape in loose.items() if probe.get(path, shape) != shape):
         raise ValueError(
             f"{request} needs the members' state in trees like the parameters, and "
             f"{paths.show(path)} is in none. Have the member keep it so, without optax.flatten."

@@ -37,10 +37,16 @@ def cannot_carry(path: Path, reason: str) -> NoReturn:
 
 def check_resized(path: Path, old: Shape, new: Shape, params: Flat) -> None:
     """Only a parameter's axes can be resized, and not GaLore's rank or L-BFGS's memory."""
-    if changed := {now for before, now in zip(old, new, strict=True) if before != now}:
-        owner = paths.nearest(path, params)
-        owners = params.values() if owner is None else [params[owner]]
-        if changed - {length for x in owners for length in np.shape(x)}:
+    if old == new:
+        return
+    owner = paths.nearest(path, params)
+    shapes = [np.shape(x) for x in (params.values() if owner is None else [params[owner]])]
+    lengths, leading = (
+        {n for shape in shapes for n in shape},
+        len(new) - max(map(len, shapes), default=0),
+    )
+    for axis, (before, now) in enumerate(zip(old, new, strict=True)):
+        if before != now and (axis < leading or now not in lengths):
             cannot_carry(path, f"it goes from {old} to {new} along an axis that is no parameter's")
 
 

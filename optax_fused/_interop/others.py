@@ -11,7 +11,7 @@ import numpy as np
 
 from optax_fused._common import paths
 from optax_fused._common.checks import is_traced
-from optax_fused._common.owners import Shape, growing, places
+from optax_fused._common.owners import Shape, state_shapes
 from optax_fused._common.paths import Path
 from optax_fused._interop.matching import cannot_carry, check_paired, check_resized, mismatch
 from optax_fused._interop.saved import Flat, names_only
@@ -111,18 +111,17 @@ def _keeps_axes(rows: Shape, columns: Shape, shape: Shape) -> bool:
 
 def check_unpooled(init: Any, params: Any, fresh: Any, values: Flat) -> None:
     """Raises if `values` has a vector for many parameters, as under `optax.flatten`."""
-    shapes = {path: np.shape(x) for path, x in paths.leaves(params).items()}
-    owned, names, arrays = places(fresh, shapes), {p[-1:] for p in shapes}, paths.leaves(fresh)
-    # Under `lookahead`, an array has no owner, but still its parameter's name.
-    vectors = {
-        path: np.shape(x)
-        for path, x in arrays.items()
-        if np.ndim(x) == 1 and path not in owned and path[-1:] not in names and ROWS not in path
-    }
-    for path in growing(init, params, vectors, shapes, shapes):
-        value = values.get(paths.canonical(path), arrays[path])
-        if is_traced(value) or not np.array_equal(value, arrays[path]):
-            cannot_carry(path, "it does not show which of its elements were which parameter's")
+    # Only such a vector answers a further axis by changing its length. Ours are over leaves or
+    # rows, and Adafactor has one element in those that it does not use.
+    deeper = {path: (*np.shape(x), 2) for path, x in paths.leaves(params).items()}
+    probe = state_shapes(init, params, deeper)
+    for path, x in paths.leaves(fresh).items():
+        shapes = {np.shape(x), probe.get(path, (1,))}
+        changes = len(shapes) == 2 and {*map(len, shapes)} == {1} and (1,) not in shapes
+        if changes and {"scales", ROWS}.isdisjoint(path):
+            value = values.get(paths.canonical(path), x)
+            if is_traced(value) or not np.array_equal(value, x):
+                cannot_carry(path, "it does not show which of its elements were which parameter's")
 
 
 def match_others(
@@ -164,6 +163,8 @@ def match_others(
         ):
             mismatch(path, "another transformation", np.shape(x), np.shape(new[path]), partial)
         check_resized(path[len(fields[path]) :] or path, np.shape(x), np.shape(new[path]), params)
+        if fields[path][-1:] == ("projector",) and np.shape(x) != np.shape(new[path]):
+            cannot_carry(path, "GaLore's rank or its projected side may have changed")
 
     if partial:
         # What a dropped or frozen parameter has left in a tree that the new state still has.
