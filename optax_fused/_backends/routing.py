@@ -35,10 +35,13 @@ class Tree(NamedTuple):
 
     #: Whether it has so many small leaves that their launches and their compilation matter.
     is_crowded: bool
+    #: Whether a CPU would pack so many that it saves more in compiling than it costs in copies.
+    fills_a_pack: bool
 
     @classmethod
     def of(cls, sizes: Iterable[int]) -> "Tree":
-        return cls(sum(size <= _TINY for size in sizes) >= _CROWD)
+        sizes = list(sizes)
+        return cls(*(sum(size <= most for size in sizes) >= _CROWD for most in (_TINY, _PACKED)))
 
 
 class Device(NamedTuple):
@@ -151,7 +154,7 @@ def arrangement(
         return "packed" if size <= _PACKED and not program.writes else "apart"
     if platform != "cpu":
         return "apart"
-    if size <= _PACKED and tree.is_crowded:
+    if size <= _PACKED and tree.fills_a_pack:
         return "packed"
     has_temporaries = program.totals or (len(program.writes) > 1 and program.rereads(masked))
     return "in turn" if has_temporaries and size > _PACKED else "apart"
