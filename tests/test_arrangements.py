@@ -25,6 +25,9 @@ from optax_fused._backends import packs
 
 CROWD = {f"small{i}": [(), (7,), (3, 43), (128,)][i % 4] for i in range(32)}
 LARGE = {"matrix": (130, 140), "vector": (20_000,)}
+IN_PLACE_BRANCHES = pytest.mark.skipif(
+    jax.__version_info__ < (0, 11, 2), reason="older XLA copies the state around such a branch"
+)
 
 
 @pytest.mark.optimized
@@ -123,7 +126,7 @@ def test_padding_adds_nothing_to_the_norms(implementation):
         ("step", "adamw", jnp.bfloat16, {"moments": "float8", "clip_norm": 1.0}),
         ("update", "adamw", jnp.bfloat16, {"moments": "packed16", "clip_norm": 1.0}),
         ("update", "adamw", jnp.float32, {"skip_nonfinite": True}),
-        ("step", "adamw", jnp.float32, {"accumulate": 4}),
+        pytest.param("step", "adamw", jnp.float32, {"accumulate": 4}, marks=IN_PLACE_BRANCHES),
         ("step", "sgd", jnp.float32, {"ema": 0.9}),
         ("update", "lion", jnp.float32, {}),
     ],
