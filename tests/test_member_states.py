@@ -305,6 +305,9 @@ def test_the_memory_of_lbfgs_follows_a_leaf_but_keeps_its_length():
     assert_same_bits(memory["bias"][:, :5], state.diff_params_memory["bias"])
     with pytest.raises(ValueError, match=r"from \(3, 5\) to \(5, 5\)"):
         of.convert_state(state, optax.scale_by_lbfgs(5), PARAMS, partial=True)
+    large = {"kernel": PARAMS["kernel"]}
+    with pytest.raises(ValueError, match=r"to \(32, 32, 160\)"):
+        of.convert_state(tx.init(large), optax.scale_by_lbfgs(32), large, partial=True)
 
 
 def test_a_flattened_state_is_known_whatever_the_parameters_are_called():

@@ -149,8 +149,8 @@ def set_hyperparams(state: Any, group: str | None = None, **values: Value | None
 
     Args:
       state: Anything that holds our state: a chain's state, a `TrainState`, and so on.
-        An `nnx.Optimizer`, or a module that holds one, is changed in place and returned. If it
-        holds several of our optimizers, each gets the values: pass one's part to change it alone.
+        An `nnx.Optimizer`, or a module that holds one, is changed in place and returned.
+        Each of our optimizers in `state` gets the values: pass one's part to change it alone.
       group: The group to change. By default, the default group and each group that has
         no value of its own for the hyperparameter.
       **values: Numbers, schedules from `optax_fused.schedules`, or `None`.

@@ -41,10 +41,8 @@ def check_resized(path: Path, old: Shape, new: Shape, params: Flat) -> None:
         return
     owner = paths.nearest(path, params)
     shapes = [np.shape(x) for x in (params.values() if owner is None else [params[owner]])]
-    lengths, leading = (
-        {n for shape in shapes for n in shape},
-        len(new) - max(map(len, shapes), default=0),
-    )
+    lengths = {n for shape in shapes for n in shape}
+    leading = len(new) - max(map(len, shapes), default=0)
     for axis, (before, now) in enumerate(zip(old, new, strict=True)):
         if before != now and (axis < leading or now not in lengths):
             cannot_carry(path, f"it goes from {old} to {new} along an axis that is no parameter's")
