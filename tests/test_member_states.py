@@ -118,7 +118,7 @@ def test_members_that_take_other_trees_are_sent_outside():
         train(tx, optax.LookaheadParams.init_synced(PARAMS), GRADS)
     examples = jax.tree.map(lambda *x: jnp.stack(x), *GRADS)
     with pytest.raises(ValueError, match="goes outside"):
-        train(of.chain(optax.contrib.dpsgd(0.1, 1.0, 0.1, key=0)), PARAMS, [examples])
+        train(of.chain(optax.contrib.dpsgd(0.1, 1.0, 0.1, 0)), PARAMS, [examples])
 
 
 @pytest.mark.parametrize("front", [DECAYING, optax.add_noise(0.0, 0.55, key=0)])
