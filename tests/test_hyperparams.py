@@ -22,6 +22,7 @@ from support import (
 
 import optax_fused as of
 from optax_fused import schedules
+from optax_fused._state.hyperparams import two_floats
 
 
 def rate_taken(step, state):
@@ -224,10 +225,12 @@ def test_a_function_that_changes_with_each_call_raises(steady):
 
 
 def test_a_weakly_typed_float64_keeps_its_digits():
-    def update(rate, library):
-        tx, params = library.adam(rate), jnp.ones(4, jnp.float64)
-        return tx.update(params, tx.init(params), params)[0]
+    def run(rate, b2, library):
+        params = draw(0, {"w": (64, 80)}, jnp.float64)
+        return train(library.adam(rate, b2=b2), params, gradients(params))[0]
 
     with jax.enable_x64(True):
-        found, expected = (jax.jit(update, static_argnums=1)(0.1, x) for x in (of, optax))
+        found, expected = (jax.jit(run, static_argnums=2)(0.1, 0.999, x) for x in (of, optax))
         assert_close(found, expected, 1e-12)
+        # On a GPU, XLA skips a cast to float32 if its result is widened again.
+        assert "(tensor<f32>) -> tensor<f64>" not in jax.jit(two_floats).lower(0.1).as_text()
