@@ -154,8 +154,9 @@ def test_a_constant_gradient_takes_full_steps_from_the_start(moments, b1, b2):
 
 
 @each_narrow_format
-def test_float64_parameters(moments):
-    tx, params = of.adamw(0.1, moments=moments), draw(0)
+@pytest.mark.parametrize("amsgrad", [False, True])
+def test_float64_parameters(moments, amsgrad):
+    tx, params = of.adamw(0.1, moments=moments, amsgrad=amsgrad), draw(0)
     grads = gradients(params)
     with jax.enable_x64():
         wide, _ = train(tx, draw(0, dtype=jnp.float64), grads)

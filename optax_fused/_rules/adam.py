@@ -79,7 +79,8 @@ class Adam(Rule):
         new = {"mu": mu, "nu": nu}
         if self.amsgrad:
             # Not a maximum, which may drop a NaN.
-            nu = new["nu_max"] = lax.select(old["nu_max"] > nu, old["nu_max"], nu)
+            most = old["nu_max"].astype(nu.dtype)
+            nu = new["nu_max"] = lax.select(most > nu, most, nu)
 
         mu_hat = row["mu_weight"] * mu
         if self.nesterov:
