@@ -41,7 +41,7 @@ def _prepare(tree: str, name: str) -> Callable[[], Row]:
     interface, state = case.interface, jax.eval_shape(case.tx.init, params)
     carried = jax.tree.map(_placed, jax.eval_shape(interface.start, params))
     step = timing.compile_fresh(interface.step, (0,), carried, params)
-    size = sum(map(math.prod, shapes))
+    size, cycle = sum(map(math.prod, shapes)), cases.CYCLE if "+accumulate" in name else 1
 
     def run() -> Row:
         def draw(seed: int) -> list[jax.Array]:
@@ -51,7 +51,7 @@ def _prepare(tree: str, name: str) -> Callable[[], Row]:
             return step.function(carry, grads)
 
         start, grads = draw(0), draw(len(shapes))
-        wall, carry = timing.wall_ms(advance, interface.start(start))
+        wall, carry = timing.wall_ms(advance, interface.start(start), cycle=cycle)
         device, launches = timing.device_ms(advance, carry)
         return {
             "tree": tree,

@@ -31,8 +31,13 @@ def compile_fresh(function: Callable[..., Any], donated: tuple[int, ...], *args:
     return Compiled(compiled, time.perf_counter() - start)
 
 
-def wall_ms(step: Step, carry: Any, wait: Step = jax.block_until_ready) -> tuple[float, Any]:
-    """The median over 3 rounds, each of 32 queued steps, or 2 slow ones, and one wait."""
+def wall_ms(
+    step: Step, carry: Any, wait: Step = jax.block_until_ready, cycle: int = 1
+) -> tuple[float, Any]:
+    """The median over 3 rounds, each of 32 queued steps, or 2 slow ones, and one wait.
+
+    A round is at least one `cycle` of calls that differ in their work.
+    """
 
     def one_round(steps: int) -> float:
         nonlocal carry
@@ -43,7 +48,7 @@ def wall_ms(step: Step, carry: Any, wait: Step = jax.block_until_ready) -> tuple
         return (time.perf_counter() - start) * 1000 / steps
 
     one_round(1)
-    steps = _ROUND if one_round(1) < _SLOW_MS else 2
+    steps = _ROUND if one_round(1) < _SLOW_MS else max(2, cycle)
     return statistics.median(one_round(steps) for _ in range(3)), carry
 
 
