@@ -8,6 +8,8 @@ import hypothesis
 import jax
 import pytest
 
+from optax_fused._backends import routing
+
 # Several test processes share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 # Compiling is most of the suite's time, and XLA's older code generator takes half as long. Newer
@@ -45,3 +47,17 @@ def compile_quickly(request, monkeypatch):
     skip = jax.default_backend() == "cpu" and not needed
     jax.config.update("jax_disable_most_optimizations", skip)
     monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", str(skip))
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    """Makes this machine's device a GPU, for routing."""
+
+    def choose(kind, capability):
+        monkeypatch.setattr(
+            routing, "local_device", lambda: routing.Device("gpu", kind, capability)
+        )
+        jax.clear_caches()
+
+    yield choose
+    jax.clear_caches()

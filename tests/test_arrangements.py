@@ -140,16 +140,46 @@ def test_a_step_needs_under_a_byte_of_temporaries(interface, name, dtype, option
     assert compiled.memory_analysis().temp_size_in_bytes < 16 * 256**2
 
 
-@pytest.mark.parametrize("shapes", [LARGE, CROWD], ids=["large", "crowd"])
-def test_vmap_over_parameters_leaves_the_state_unbatched(shapes):
-    tx, params = of.lion(0.1), draw(0, shapes)
+@pytest.mark.parametrize(
+    "shapes, implementation, on_gpu",
+    [
+        (LARGE, "auto", False),
+        (CROWD, "auto", False),
+        pytest.param(CROWD, "auto", True, marks=pytest.mark.kernel),
+        pytest.param({"w": (256,)}, KERNELS[0], False, marks=pytest.mark.kernel),
+    ],
+)
+def test_vmap_over_parameters_leaves_the_state_unbatched(shapes, implementation, on_gpu, gpu):
+    if on_gpu:
+        gpu("NVIDIA H100", 9.0)
+    tx, params = of.lion(0.1, implementation=implementation), draw(0, shapes)
     grads, stacked = gradients(params, 1)[0], jax.tree.map(lambda p: jnp.stack([p, -p]), params)
 
     def run(tx):
         update = functools.partial(tx.update, grads, tx.init(params))
-        return jax.jit(jax.vmap(update, out_axes=(0, None)))(stacked)[0]
+        updates, state = jax.jit(jax.vmap(update, out_axes=(0, None)))(stacked)
+        return updates, state.moments["mu"] if hasattr(state, "moments") else state[0].mu
 
     assert_close(run(tx), run(optax.lion(0.1)))
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize(
+    "interface, options",
+    [("step", {"stats": True}), ("update", {"stats": True}), ("update", {"accumulate": 3})],
+)
+def test_a_gpus_arrangements_match_lax(interface, options, gpu):
+    """Tiny leaves are packed for their norms, and updates of one shape are added together."""
+    gpu("NVIDIA H100", 9.0)
+    shapes = [(24,)] * 3 + [(3, 43), (), (5184,), (64, 24), (64, 24), (192, 1728), (192, 1728)]
+    params = draw(0, {f"leaf{i}": shape for i, shape in enumerate(shapes)}, jnp.bfloat16)
+    txs = [of.sgd(0.1, 0.5, implementation=x, **options) for x in ("auto", "lax")]
+    step, reference = (stepper(tx, interface) for tx in txs)
+    state = txs[1].init(params)
+    for grads in gradients(params, 3):
+        found = step(grads, state, params)
+        params, state = reference(grads, state, params)
+        assert_same_step(found, (params, state), 0.125)
 
 
 @pytest.mark.skipif(not ON_CPU, reason="needs several devices")

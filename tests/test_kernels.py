@@ -34,7 +34,6 @@ from support import (
 import optax_fused as of
 from examples.benchmarks import gpt
 from examples.benchmarks.trees import TREES
-from optax_fused._backends import routing
 from optax_fused._backends.gpu import launches
 
 pytestmark = pytest.mark.kernel
@@ -115,6 +114,7 @@ NARROW_LOOP = LOOP | {"ema_dtype": jnp.bfloat16, "accumulate_dtype": jnp.bfloat1
         ("adamw", jnp.bfloat16, "step", NARROW_LOOP | {"accumulate": 3}),
         ("lion", jnp.bfloat16, "step", NARROW_LOOP | {"accumulate": 2}),
         ("sgd", jnp.float32, "update", LOOP | {"accumulate": 3}),
+        ("sgd", jnp.float16, "update", {"accumulate": 4}),
         ("lion", jnp.float16, "update", {"cautious_weight_decay": True}),
         ("chain", jnp.bfloat16, "step", LOOP),
     ],
@@ -236,7 +236,8 @@ def test_lowers(moments, platform, interface, dtype, options):
 @pytest.mark.parametrize("name", ["lion", "sgd", "chain"])
 def test_every_rule_lowers_with_the_options_of_a_loop(platform, name):
     tx = ours(name, moments=SMALLEST[name], **NARROW_LOOP, accumulate=4, implementation="pallas")
-    assert kernel_calls(lowered_text(tx, [jax.ShapeDtypeStruct((999, 768), "bfloat16")], platform))
+    params = [jax.ShapeDtypeStruct((999, 768), "bfloat16")]
+    assert kernel_calls(lowered_text(tx, params, platform, "update" if name == "sgd" else "step"))
 
 
 @pytest.mark.parametrize("chip", ["TPU v4", "TPU v5 lite", "TPU v5p", "TPU v6 lite", "TPU7x", None])
@@ -258,20 +259,6 @@ def test_the_tpu_kernel_has_no_float16_and_no_vectors(chip):
             context.allow_unregistered_dialects = True
             module = str(mlir.ir.Module.parse(body))
         assert "f32" in module and not re.search(r"[x<]f16", module)
-
-
-@pytest.fixture
-def gpu(monkeypatch):
-    """Makes this machine's device a GPU, for routing."""
-
-    def choose(kind, capability):
-        monkeypatch.setattr(
-            routing, "local_device", lambda: routing.Device("gpu", kind, capability)
-        )
-        jax.clear_caches()
-
-    yield choose
-    jax.clear_caches()
 
 
 @pytest.mark.skipif(not HAS_GPU_KERNEL, reason="needs the GPU kernel")

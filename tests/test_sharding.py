@@ -259,6 +259,19 @@ def test_the_options_of_a_loop_on_a_mesh(kind, name):
         assert kind == "all-reduce" and size <= len(PARAMS)
 
 
+@each_mesh
+def test_updates_that_a_gpu_adds_together_keep_their_shardings(kind, gpu):
+    gpu("NVIDIA H100", 9.0)
+    tx, shardings = of.sgd(0.1, 0.5, accumulate=2), named(make_mesh(kind))
+    params, state = train(tx, [PARAMS] * 2, [GRADS], "update")
+    expected = train(tx, params, [GRADS[::-1]], "update", state=state)
+    grads, sharded = (jax.device_put(x, [shardings] * 2) for x in (GRADS[::-1], params))
+    arguments = grads, jax.device_put(state, of.state_shardings(tx, sharded)), sharded
+    step = stepper(tx, "update")
+    assert_same_step(step(*arguments), expected, move=0.125)
+    assert not collectives(step, *arguments)
+
+
 @pytest.mark.parametrize("name", ["lion", "chain"])
 def test_accumulation_and_a_later_scale_inside_a_users_shard_map(name):
     own = ours(name, moments=SMALLEST[name], accumulate=2, ema=0.5, clip_norm=1.0, shardings=SPECS)

@@ -54,6 +54,27 @@ class _ForTasks(Backends):
         return _ForTasks(self.implementation, tasks).on(kernel, interpret=True)
 
 
+def _axes(is_batched: Any) -> Any:
+    return jax.tree.map(lambda flag: 0 if flag else None, is_batched)
+
+
+def _batched_results(function: Callable[..., Any], axes: Any, args: Any) -> Any:
+    """Which results depend on a batched argument. A caller may ask for the others unbatched."""
+    found = []
+
+    @jax.custom_batching.custom_vmap
+    def look(results: Any) -> Any:
+        return results
+
+    @look.def_vmap
+    def record(size: int, is_batched: Any, results: Any) -> tuple[Any, Any]:
+        found.extend(is_batched)
+        return results, is_batched[0]
+
+    jax.eval_shape(jax.vmap(lambda *xs: look((function(*xs), xs)), axes), *args)
+    return found[0][0]
+
+
 def call(backends: Backends, *args: Any) -> Any:
     """Calls a kernel. Under `vmap`, `auto` batches the reference instead."""
     reference, implementation = backends.on(None), backends.implementation
@@ -71,14 +92,14 @@ def call(backends: Backends, *args: Any) -> Any:
 
     @unbatched.def_vmap
     def batched(size: int, is_batched: Any, *args: Any) -> tuple[Any, Any]:
+        varies = _batched_results(reference, _axes(is_batched), args)
+        if implementation == "auto":
+            return jax.vmap(reference, _axes(is_batched), _axes(varies))(*args), varies
         whole = jax.tree.map(
             lambda x, flag: x if flag else lax.broadcast(x, (size,)), list(args), is_batched
         )
-        if implementation == "auto":
-            results = jax.vmap(reference)(*whole)
-        else:
-            results = lax.map(lambda one: unbatched(*one), whole)
-        return results, jax.tree.map(lambda _: True, results)
+        results = lax.map(lambda one: unbatched(*one), whole)
+        return jax.tree.map(lambda x, flag: x if flag else x[0], results, varies), varies
 
     return unbatched(*args)
 

@@ -63,6 +63,7 @@ def _run_pack(program: Program, table: Table, rows: Array, leaves: list[Leaf]) -
         # the offsets let leaves of one shape share the code that takes them.
         offsets = [*(starts * _LINE).astype(np.int32)]
         (written, terms), offsets = sealed(lambda: (compute(), offsets), packed[GRAD])
+        written, offsets = lax.optimization_barrier((written, offsets))
         results = [
             _unpack(written, x, leaf[GRAD].shape) for x, leaf in zip(offsets, leaves, strict=True)
         ]

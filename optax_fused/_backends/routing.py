@@ -24,7 +24,7 @@ _KERNEL_DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
 #: From this size on, a launch's fixed cost is a small part of a leaf's time.
 _LARGE = 3 * 2**20
 _SMALL, _TINY, _PACKED = 2**20, 2**17, 2**14
-_CROWD = 32
+_SEVERAL, _CROWD = 8, 32
 #: The product kernel wins if, with its padding, it computes at most this share of a product.
 _PRODUCT_SHARE = 1.2
 _OLD_JAX = f"the GPU kernel needs jax 0.11.2 or newer, and this is {jax.__version__}"
@@ -35,13 +35,14 @@ class Tree(NamedTuple):
 
     #: Whether it has so many small leaves that their launches and their compilation matter.
     is_crowded: bool
-    #: Whether a CPU would pack so many that it saves more in compiling than it costs in copies.
-    fills_a_pack: bool
+    #: How many are small enough to pack. It takes several to repay the copies in and out.
+    packable: int
 
     @classmethod
     def of(cls, sizes: Iterable[int]) -> "Tree":
         sizes = list(sizes)
-        return cls(*(sum(size <= most for size in sizes) >= _CROWD for most in (_TINY, _PACKED)))
+        tiny, packable = (sum(size <= most for size in sizes) for most in (_TINY, _PACKED))
+        return cls(tiny >= _CROWD, packable)
 
 
 class Device(NamedTuple):
@@ -151,13 +152,21 @@ def arrangement(
         return "apart"
     platform = local_device().platform
     if platform == "gpu":
-        return "packed" if size <= _PACKED and not program.writes else "apart"
+        # Apart, each total of each leaf takes a launch, and XLA copies what it also rewrites.
+        pays = not program.writes or (program.totals and tree.packable >= _SEVERAL)
+        return "packed" if size <= _PACKED and pays else "apart"
     if platform != "cpu":
         return "apart"
-    if size <= _PACKED and tree.fills_a_pack:
+    if size <= _PACKED and tree.packable >= _CROWD:
         return "packed"
     has_temporaries = program.totals or (len(program.writes) > 1 and program.rereads(masked))
     return "in turn" if has_temporaries and size > _PACKED else "apart"
+
+
+def joins_update(implementation: str, by_kernel: bool, in_branch: bool) -> bool:
+    """Whether `apply_updates` will take a launch for a leaf, as it cannot fuse with the step."""
+    is_apart = by_kernel or (in_branch and implementation != "lax")
+    return is_apart and local_device().platform == "gpu"
 
 
 def reason_for_lax_products(implementation: str, side: int, dtype: np.dtype) -> str:

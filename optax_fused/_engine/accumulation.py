@@ -66,14 +66,16 @@ def take_micro_batch(
         return outcome._replace(written=[a | b for a, b in zip(outcome.written, sums, strict=True)])
 
     def adding(starts: bool) -> Outcome:
-        works = [passes.accumulate_work(setup, leaf, starts) for leaf in plan.leaves]
+        works = [
+            passes.accumulate_work(setup, leaf, starts, context.in_place) for leaf in plan.leaves
+        ]
         keys = noise.fold(context.keys, counters.calls)
         columns = shares | noise_columns(works, keys, context.step)
         written = dispatch.run(works, columns, only(leaves, GRAD, GRAD_SUM))[0]
         for own, leaf, arrays in zip(written, plan.leaves, leaves, strict=True):
             program = passes.step_program(setup, leaf, context.in_place)
             own |= {name: arrays[name] for name in program.rewrites}
-            if program.update_dtype is not None:
+            if program.update_dtype is not None and UPDATE not in own:
                 model = arrays.get(PARAM, arrays[GRAD])
                 own[UPDATE] = jnp.full_like(model, -0.0, program.update_dtype)
         return unchanged._replace(written=written)

@@ -9,6 +9,7 @@ import optax
 from jax import Array, lax
 
 from optax_fused._backends.base import Leaf
+from optax_fused._backends.joining import join_updates
 from optax_fused._common.checks import with_standard_promotion
 from optax_fused._common.indices import put, take
 from optax_fused._engine import passes, scalars
@@ -151,4 +152,7 @@ def advance(
         scales=leaf_scales.write(state.scales, ids, scales),
         extras=extras | ({ROWS: outcome.rows} if rows else {}),
     )
-    return host.store_like(state, before)._replace(members=outcome.members), outcome.written
+    written = outcome.written
+    if not in_place:
+        written = join_updates(written, [passes.joins_update(setup, x) for x in plan.leaves])
+    return host.store_like(state, before)._replace(members=outcome.members), written

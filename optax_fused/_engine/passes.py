@@ -1,5 +1,6 @@
 """The passes over the leaves that make up a step: each one's program, and its backend."""
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -26,8 +27,13 @@ def stats_program(setup: Setup, leaf: LeafPlan, real: jnp.dtype, norm: bool, pea
     return GradientStats(jnp.promote_types(leaf.dtype, real), norm, peak, not setup.skip_nonfinite)
 
 
-def accumulate_work(setup: Setup, leaf: LeafPlan, starts: bool) -> Work:
-    return work(setup, leaf, Accumulate(leaf.dtype, setup.sum_dtype == jnp.bfloat16, starts))
+def accumulate_work(setup: Setup, leaf: LeafPlan, starts: bool, in_place: bool) -> Work:
+    program = functools.partial(Accumulate, leaf.dtype, setup.sum_dtype == jnp.bfloat16, starts)
+    found = work(setup, leaf, program())
+    # XLA takes a launch for each leaf's zeros. On a mesh, a kernel's might have to be gathered.
+    if found.kernel and leaf.layout.is_on_one_device and not in_place:
+        return found._replace(program=program(update_dtype(leaf)))
+    return found
 
 
 def rounding_of(setup: Setup, leaf: LeafPlan) -> str | None:
@@ -74,6 +80,11 @@ def reason_for_lax(setup: Setup, leaf: LeafPlan, program: Program) -> str:
         and bool(setup.member_dtype is not None or leaf.matrices),
         in_branch=setup.sum_dtype is not None,
     )
+
+
+def joins_update(setup: Setup, leaf: LeafPlan) -> bool:
+    by_kernel = not reason_for_lax(setup, leaf, step_program(setup, leaf, in_place=False))
+    return routing.joins_update(setup.implementation, by_kernel, setup.sum_dtype is not None)
 
 
 def work(setup: Setup, leaf: LeafPlan, program: Program, masked: bool = False) -> Work:

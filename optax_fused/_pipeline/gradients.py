@@ -9,7 +9,7 @@ from jax import Array, lax
 from optax_fused._common.arithmetic import squared_size
 from optax_fused._formats.base import Arrays
 from optax_fused._formats.minifloat import round_stochastically
-from optax_fused._pipeline.program import GRAD, GRAD_SUM, PEAK, Program
+from optax_fused._pipeline.program import GRAD, GRAD_SUM, PEAK, UPDATE, Program
 
 #: The columns that multiply the gradient, where they are given.
 GRADIENT_FACTORS = "grad_shrink", "grad_factor"
@@ -79,6 +79,12 @@ class Accumulate(Program):
     stochastic: bool
     #: Whether this is a cycle's first, which need not read the sum.
     starts: bool
+    #: If it also writes the update of a call that does not step, that update's dtype.
+    zeros_dtype: np.dtype | None = None
+
+    @property
+    def update_dtype(self) -> np.dtype | None:
+        return self.zeros_dtype
 
     @property
     def rewrites(self) -> tuple[str, ...]:
@@ -94,4 +100,4 @@ class Accumulate(Program):
             total += _share(row, arrays, GRAD_SUM, self.dtype)
         if noise:
             total = round_stochastically(total, jnp.bfloat16, noise[GRAD_SUM])
-        return {GRAD_SUM: total}
+        return {GRAD_SUM: total, UPDATE: jnp.full_like(total, -0.0)}

@@ -1,6 +1,5 @@
 """From leaves of any shape to the whole tiles that the GPU kernel takes, and back."""
 
-import collections
 import functools
 import math
 from collections.abc import Sequence
@@ -18,7 +17,6 @@ from optax_fused._pipeline.program import UPDATE, Program, combine
 
 #: A launch has 4 KB for its arguments.
 _MOST_POINTERS = 256
-_MOST_JOINED, _SMALL = 16, 2**20
 
 
 def _tuning(program: Program, leaf: Leaf) -> Tuning:
@@ -58,31 +56,10 @@ def _leaf_totals(name: str, parts: Sequence[Array], owners: Sequence[int], leave
     return functools.reduce(functools.partial(combine, name), (values[c] for c in columns))
 
 
-def _join_updates(written: Sequence[Leaf]) -> None:
-    """Lets XLA add several small updates to their parameters in one launch.
-
-    It does that for work of one shape that shares an operand, so they are multiplied by ones.
-    """
-    alike = collections.defaultdict(list)
-    for leaf in written:
-        if UPDATE in leaf and leaf[UPDATE].size <= _SMALL:
-            alike[leaf[UPDATE].shape, leaf[UPDATE].dtype].append(leaf)
-    for (shape, dtype), leaves in alike.items():
-        for first in range(0, len(leaves) - 1, _MOST_JOINED):
-            ones = lax.optimization_barrier(np.ones(2, dtype))
-            factor = (
-                ones[lax.broadcasted_iota(jnp.int32, shape, len(shape) - 1) & 1] if shape else 1
-            )
-            for leaf in leaves[first : first + _MOST_JOINED]:
-                leaf[UPDATE] *= factor
-
-
 def run(
     tasks: Sequence[Task], table: Table, leaves: Sequence[Leaf], *, interpret: bool = False
 ) -> Results:
-    written, totals = run_with_stack(tasks, table, leaves, {}, interpret=interpret)[0]
-    _join_updates(written)
-    return written, totals
+    return run_with_stack(tasks, table, leaves, {}, interpret=interpret)[0]
 
 
 @with_standard_promotion
