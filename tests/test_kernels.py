@@ -170,10 +170,16 @@ def scanned(tx, interface):
 @pytest.mark.skipif(ON_CPU, reason="is about XLA's fusions on a GPU")
 @each_interface
 @pytest.mark.parametrize(
-    "name, moments", [("adamw", "float32"), ("adamw", "packed16"), ("muon", "float8")]
+    "name, options",
+    [
+        ("adamw", {}),
+        ("adamw", {"moments": "packed16"}),
+        ("adamw", {"accumulate": 2}),
+        ("muon", {"moments": "float8"}),
+    ],
 )
-def test_a_scan_may_feed_the_kernel_and_collect_its_results(interface, name, moments):
-    tx = ours(name, moments=moments, implementation="pallas")
+def test_a_scan_may_feed_the_kernel_and_collect_its_results(interface, name, options):
+    tx = ours(name, **options, implementation="pallas")
     params = draw(0, {"a": (16, 256), "b": (16, 256), "large": (2048, 2048)})
     grads = gradients(params)
     last, each = scanned(tx, interface)(params, jax.tree.map(lambda *xs: jnp.stack(xs), *grads))
