@@ -232,5 +232,9 @@ def test_a_weakly_typed_float64_keeps_its_digits():
     with jax.enable_x64(True):
         found, expected = (jax.jit(run, static_argnums=2)(0.1, 0.999, x) for x in (of, optax))
         assert_close(found, expected, 1e-12)
+        tx = of.adam(0.1)
+        state = tx.init(jnp.ones(4, jnp.float64))
+        changed = jax.jit(lambda b2: of.set_hyperparams(state, b2=b2))(0.999)
+        assert jax.tree.map(jnp.result_type, changed) == jax.tree.map(jnp.result_type, state)
         # On a GPU, XLA skips a cast to float32 if its result is widened again.
         assert "(tensor<f32>) -> tensor<f64>" not in jax.jit(two_floats).lower(0.1).as_text()

@@ -113,11 +113,13 @@ def test_shard_map_may_split_a_stack_but_no_matrix():
         sharded({"w": jnp.ones((16, 4))})
 
 
-@pytest.mark.parametrize("grid", [(8, 1), (4, 2)])
+@pytest.mark.parametrize("grid", [(8,), (8, 1), (4, 2)])
 def test_an_ensemble_along_an_explicit_axis(grid):
     def one_step(w):
         return of.step(TX, w, TX.init(w), w)[0]
 
-    with jax.set_mesh(jax.make_mesh(grid, ("x", "y"), (AxisType.Explicit,) * 2)):
+    with jax.set_mesh(
+        jax.make_mesh(grid, ("x", "y")[: len(grid)], (AxisType.Explicit,) * len(grid))
+    ):
         found = jax.jit(jax.vmap(one_step))(jax.device_put(PARAMS["stack"], P("x")))
     assert_close(found, jax.jit(jax.vmap(one_step))(PARAMS["stack"]), 1e-5)

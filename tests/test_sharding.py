@@ -272,6 +272,23 @@ def test_updates_that_a_gpu_adds_together_keep_their_shardings(kind, gpu):
     assert not collectives(step, *arguments)
 
 
+@pytest.mark.kernel
+@several_devices
+def test_a_kernel_inside_a_shard_map_over_some_axes(gpu):
+    gpu("NVIDIA H100", 9.0)
+    tx, params = of.sgd(0.1, 0.5, accumulate=2, clip_norm=1.0), draw(0, {"w": (1024, 128)})
+    grads = gradients(params, 2)
+
+    def run(params, grads):
+        return train(tx, params, grads)[0]
+
+    expected = run(params, grads)
+    with jax.set_mesh(make_mesh("Explicit")):
+        on_shards = jax.shard_map(run, in_specs=P("x"), out_specs=P("x"), axis_names={"x"})
+        found = jax.jit(on_shards)(*jax.device_put((params, grads), P("x")))
+    assert_close(found, expected)
+
+
 @pytest.mark.parametrize("name", ["lion", "chain"])
 def test_accumulation_and_a_later_scale_inside_a_users_shard_map(name):
     own = ours(name, moments=SMALLEST[name], accumulate=2, ema=0.5, clip_norm=1.0, shardings=SPECS)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from support import assert_close, draw, each_backend, each_narrow_format, gradients, train
+from support import assert_close, draw, each_backend, each_narrow_format, gradients, ours, train
 
 import optax_fused as of
 
@@ -56,6 +56,46 @@ def test_hypergradients_match_optax(implementation):
 
     results = [jax.jit(jax.grad(f, (0, 1, 2)))(0.1, 0.8, 0.5) for f in (ours, theirs)]
     assert_close(*map(np.array, results), 1e-5)
+
+
+def test_a_float64_hypergradient_keeps_its_digits():
+    """The steps' shares of it are large, and nearly cancel. That costs Optax's some digits too."""
+
+    def loss(b2):
+        return jnp.sum(train(of.adam(0.1, 0.0, b2), params, grads)[0] ** 2)
+
+    def exact(b2):
+        moved, squares, weight = params, 0, 0
+        for g in grads:
+            squares, weight = b2 * squares + g**2, b2 * weight + 1
+            moved -= 0.1 * g / (jnp.sqrt(squares / weight) + 1e-8)
+        return jnp.sum(moved**2)
+
+    with jax.enable_x64(True):
+        params, *grads = draw(0, dict.fromkeys("abcd", (64, 80)), jnp.float64).values()
+        np.testing.assert_allclose(jax.grad(loss)(0.99999), jax.grad(exact)(0.99999), 1e-7)
+
+
+@pytest.mark.kernel
+def test_a_derivative_through_muons_kernel(gpu):
+    gpu("NVIDIA H100", 9.0)
+    params = draw(0, {"w": (256, 128)})
+
+    def loss(grads, implementation):
+        tx = ours("muon", implementation=implementation)
+        return jnp.sum(of.step(tx, grads, tx.init(params), params)[0]["w"])
+
+    found, expected = (
+        jax.jit(jax.grad(loss), static_argnums=1)(params, x) for x in ("auto", "lax")
+    )
+    assert_close(found, expected, 1e-5)
+
+
+@pytest.mark.kernel
+def test_vmap_of_a_kernel_over_nothing():
+    tx, grads = of.adamw(0.1, implementation="pallas"), jnp.ones(256)
+    update = jax.vmap(lambda params: tx.update(grads, tx.init(grads), params)[0])
+    assert update(jnp.ones((0, 256))).shape == (0, 256)
 
 
 @functools.cache

@@ -93,7 +93,7 @@ def call(backends: Backends, *args: Any) -> Any:
     @unbatched.def_vmap
     def batched(size: int, is_batched: Any, *args: Any) -> tuple[Any, Any]:
         varies = _batched_results(reference, _axes(is_batched), args)
-        if implementation == "auto":
+        if implementation == "auto" or not size:
             return jax.vmap(reference, _axes(is_batched), _axes(varies))(*args), varies
         whole = jax.tree.map(
             lambda x, flag: x if flag else lax.broadcast(x, (size,)), list(args), is_batched

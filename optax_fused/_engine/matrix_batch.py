@@ -122,7 +122,9 @@ def _by_xla(
         works = [*map(functools.partial(passes.work, batch.setup), plans, batch.directions(True))]
         totals = dispatch.run(works, columns, sources)[1]
         # To compute the directions again takes less time and memory than to keep them.
-        sources, totals = lax.optimization_barrier((sources, totals))
+        # jax 0.11 cannot transpose a barrier if some of its tangents are constants.
+        barrier = lax.optimization_barrier
+        sources, totals = dispatch.with_tangents(barrier, lambda x: x, (sources, totals))
     works = [*map(Work, batch.directions(False), (leaf.layout for leaf in plans))]
     before = [own[UPDATE] for own in dispatch.run(works, columns, sources)[0]]
     after, kept = dealing.with_open_layout(

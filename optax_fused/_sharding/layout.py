@@ -1,5 +1,6 @@
 """How a leaf is split over devices, as far as tracing shows or the user has said."""
 
+import contextlib
 import dataclasses
 from typing import Any
 
@@ -31,7 +32,9 @@ def _mappable(mesh: Any) -> list[str]:
         in_specs=(),
         out_specs=None,
     )
-    jax.eval_shape(probe)
+    # Newer JAX refuses a `shard_map` with no axis left.
+    with contextlib.suppress(ValueError):
+        jax.eval_shape(probe)
     return axes
 
 

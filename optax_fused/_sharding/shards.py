@@ -21,6 +21,12 @@ def _reshard_to(x: Array, layout: Layout) -> Array:
     return jax.sharding.reshard(x, NamedSharding(layout.mesh, spec_of(split)))
 
 
+def _varying_like(results: Any, inputs: Any) -> Any:
+    """An unchecked `shard_map` forgets over which axes of an outer one its results vary."""
+    axes = {axis for x in jax.tree.leaves(inputs) for axis in jax.typeof(x).mat.varying}
+    return lax.pcast(results, tuple(sorted(axes)), to="varying") if axes else results
+
+
 def on_each(
     function: Callable[[Any, list[Any]], tuple[list[Any], Any]],
     layouts: Sequence[Layout],
@@ -36,7 +42,7 @@ def on_each(
         {name: _reshard_to(x, layout) for name, x in leaf.items()}
         for layout, leaf in zip(layouts, leaves, strict=True)
     ]
-    return jax.shard_map(  # type: ignore[no-any-return]
+    written, totals = jax.shard_map(
         function,
         mesh=mesh,
         in_specs=(PartitionSpec(), specs),
@@ -44,6 +50,9 @@ def on_each(
         axis_names=axes,
         check_vma=False,
     )(shared, placed)
+    pairs = zip(written, placed, strict=True)
+    written = [_varying_like(new, (shared, old)) for new, old in pairs]
+    return written, _varying_like(totals, (shared, placed))
 
 
 def join_totals(totals: Arrays, axes: tuple[str, ...]) -> dict[str, Array]:

@@ -90,11 +90,14 @@ def ahead(function: Any, count: Array, otherwise: Any) -> Any:
 
 
 def two_floats(value: Any) -> tuple[Any, Any]:
-    """A number as a float32, and what that drops. Without it, `1 - 0.999` is off by 1e-5."""
+    """A number as a float32, and what that drops. Without it, `1 - 0.999` is off by 1e-5.
+
+    The parts of a traced float64 keep that dtype, and so its derivative keeps its digits.
+    """
     if is_traced(value):
         value = jnp.minimum(value.astype(jnp.promote_types(value.dtype, jnp.float32)), LARGEST)
         # Not a cast, which XLA skips on a GPU when its result is widened again.
         rounded = lax.reduce_precision(value, 8, 23) if value.dtype == jnp.float64 else value
-        return rounded.astype(jnp.float32), (value - rounded).astype(jnp.float32)
+        return rounded, value - rounded
     value = LARGEST if float(value) == math.inf else float(value)
     return np.float32(value), np.float32(value - float(np.float32(value)))

@@ -146,7 +146,7 @@ def record(value: Any) -> Any:
         rounded, remainder = hyperparams.two_floats(value)
         value = Schedule(xp.where(schedules.constant(1.0).segments > 0, rounded, np.float32(0)))
     last = xp.stack([np.float32(1), remainder, np.float32(0), np.float32(0)])
-    return xp.concatenate([value.segments, last[None]])
+    return xp.concatenate([value.segments, last[None]], dtype=np.float32)
 
 
 def with_records(settings: Settings, changes: Mapping[Key, Any]) -> Settings:
