@@ -11,7 +11,7 @@ from jax import Array, lax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from optax_fused._common.indices import explicit_sharding
-from optax_fused._sharding.layout import Layout, axes_of
+from optax_fused._sharding.layout import Layout, axes_of, varying_axes
 from optax_fused._sharding.placement import parts
 
 _MOST_PADDING = 8
@@ -45,9 +45,9 @@ def _padded(x: Array, multiple: int) -> Array:
 
 def _over_manual_axes(function: Callable[..., Array], mesh: Any, stacks: Sequence[Array]) -> Array:
     """Within the user's own `shard_map`: over the axes along which its types show no change."""
-    varying = {axis for x in stacks for axis in jax.typeof(x).mat.varying}
+    varying = varying_axes(stacks)
     # Without `check_vma`, and under `pmap`, nothing varies by its type, not even an index.
-    same = [a for a in mesh.manual_axes if a in jax.typeof(lax.axis_index(a)).mat.varying - varying]
+    same = [a for a in mesh.manual_axes if a in varying_axes(lax.axis_index(a)) - varying]
     if not (axes := _fewest(mesh, same, count := len(stacks[0]), is_whole=True)):
         return function(*stacks)
     each = -(-count // parts(mesh, axes))

@@ -22,6 +22,11 @@ def spec_of(split: Split) -> PartitionSpec:
     return PartitionSpec(*(entry or None for entry in split))
 
 
+def varying_axes(tree: Any) -> frozenset[str]:
+    """The axes of the user's `shard_map` over which any of the arrays varies, by its type."""
+    return frozenset(axis for x in jax.tree.leaves(tree) for axis in jax.typeof(x).mat.varying)
+
+
 def _mappable(mesh: Any) -> list[str]:
     """The axes that a `shard_map` takes by default: not those that a `vmap` is spread over."""
     axes: list[str] = []

@@ -10,7 +10,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from optax_fused._formats.base import Arrays
 from optax_fused._pipeline.program import PEAK
 from optax_fused._sharding import placement
-from optax_fused._sharding.layout import Layout, spec_of
+from optax_fused._sharding.layout import Layout, spec_of, varying_axes
 
 
 def _reshard_to(x: Array, layout: Layout) -> Array:
@@ -23,8 +23,8 @@ def _reshard_to(x: Array, layout: Layout) -> Array:
 
 def _varying_like(results: Any, inputs: Any) -> Any:
     """An unchecked `shard_map` forgets over which axes of an outer one its results vary."""
-    axes = {axis for x in jax.tree.leaves(inputs) for axis in jax.typeof(x).mat.varying}
-    return lax.pcast(results, tuple(sorted(axes)), to="varying") if axes else results
+    axes = tuple(sorted(varying_axes(inputs)))
+    return lax.pcast(results, axes, to="varying") if axes else results
 
 
 def on_each(
